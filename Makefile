@@ -1,0 +1,31 @@
+BIN := .venv/bin
+READY := .venv/.installed
+QUICKSTART := runs/quickstart
+
+.PHONY: install quickstart test lint lock
+
+install: $(READY)
+
+$(READY): pyproject.toml requirements.lock tools/install.sh
+	bash tools/install.sh
+	touch $@
+
+quickstart: $(READY) $(QUICKSTART)/data/dataset.json
+	$(BIN)/mdlm train configs/tiny.yaml
+
+$(QUICKSTART)/data/dataset.json: | $(READY)
+	$(BIN)/python tools/stdlib_corpus.py $(QUICKSTART)/corpus.jsonl
+	$(BIN)/mdlm prepare $(QUICKSTART)/corpus.jsonl --out $(@D) --tokenizer bytes --seq-len 64 --val-fraction 0.05
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Keeps the pinned versions that still satisfy pyproject.toml.
+lock: $(READY)
+	UV_SYSTEM_CERTS=1 .bootstrap/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.12 \
+		--no-header --no-annotate --quiet --output-file requirements.lock

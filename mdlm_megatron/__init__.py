@@ -1,0 +1,22 @@
+"""Masked diffusion language models on Megatron-Core."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mdlm_megatron.diffusion.dense import mdlm_loss, mdlm_masked_forward_process, mdlm_rb_loss
+
+__all__ = ["mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "mdlm_loss": "diffusion.dense",
+    "mdlm_masked_forward_process": "diffusion.dense",
+    "mdlm_rb_loss": "diffusion.dense",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Checkpoints that load in any layout."""

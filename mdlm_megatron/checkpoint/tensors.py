@@ -1,0 +1,122 @@
+"""Saves and loads tensors through Megatron's distributed checkpoints, as boxes of the whole tensors.
+
+Megatron's own forms of the optimizer state either gather it on every DP rank or fix TP and PP. Here each rank
+writes the slice that it owns under the name and shape of the whole tensor, which any layout can read.
+"""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
+
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.model.language_model import DiffusionLM
+from mdlm_megatron.model.weights import Piece, pieces
+
+
+@dataclass(frozen=True)
+class Held:
+    """A flat tensor of this rank, and the boxes in it. `prefix` is empty for weights."""
+
+    flat: Tensor
+    pieces: list[Piece]
+    prefix: str = ""
+
+
+def model_weights(chunks: Iterable[DiffusionLM]) -> Iterator[Held]:
+    for chunk in chunks:
+        for parameter, parts in pieces(chunk):
+            yield Held(parameter.detach().view(-1), parts)
+
+
+def _sharded(held: Iterable[Held]) -> dict[str, ShardedTensor]:
+    boxes = [
+        ShardedTensor(
+            key=item.prefix + piece.name,
+            data=piece.view(item.flat),
+            dtype=item.flat.dtype,
+            local_shape=piece.size,
+            global_shape=piece.shape,
+            global_offset=piece.offset,
+            axis_fragmentations=None,
+            replica_id=piece.replica,
+        )
+        for item in held
+        for piece in item.pieces
+    ]
+    return {str(index): box for index, box in enumerate(boxes)}
+
+
+def save_tensors(held: Iterable[Held], folder: Path) -> None:
+    """A collective. Torch refuses boxes that overlap or leave a gap."""
+    try:
+        dist_checkpointing.save(_sharded(held), str(folder), validate_access_integrity=False)
+    except CheckpointException as error:  # not an Exception, and raised on every rank
+        raise OSError(f"cannot write {folder}: {_cause(error)}") from error
+
+
+@torch.no_grad()
+def load_tensors(held: Iterable[Held], folder: Path) -> None:
+    """Fills the tensors in place. What lies in no box, the vocabulary's padding, becomes zero."""
+    held = list(held)
+    for item in held:
+        item.flat.zero_()
+    _check_index(folder / ".metadata")
+    try:
+        # Not `dist_checkpointing.load`, which also unpickles a state that we leave empty.
+        TorchDistLoadShardedStrategy().load(_sharded(held), folder)
+    except CheckpointException as error:
+        raise UserError(f"the checkpoint {folder} is damaged: {_cause(error)}") from None
+
+
+def _cause(error: CheckpointException) -> str:
+    cause, _ = next(iter(error.failures.values()))
+    return f"{type(cause).__name__}: {cause}".splitlines()[0]
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        plain_data = (
+            (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
+            or (module, name) in _INDEX_HELPERS
+            or (module == "torch" and isinstance(getattr(torch, name, None), torch.dtype))
+        )
+        if not plain_data:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of an index")
+        return super().find_class(module, name)
+
+
+_INDEX_CLASSES = {
+    "BytesStorageMetadata",
+    "ChunkStorageMetadata",
+    "Metadata",
+    "MetadataIndex",
+    "StorageMeta",
+    "TensorProperties",
+    "TensorStorageMetadata",
+    "_MEM_FORMAT_ENCODING",
+}
+_INDEX_HELPERS = {
+    ("pathlib", "PosixPath"),
+    ("pathlib._local", "PosixPath"),
+    ("torch", "Size"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+def _check_index(path: Path) -> None:
+    """Torch unpickles a checkpoint's index, so first make sure that it names nothing but plain data."""
+    try:
+        with path.open("rb") as file:
+            _IndexUnpickler(file).load()
+    except Exception as error:  # a broken pickle can raise anything
+        raise UserError(f"cannot read {path}: {error}") from None

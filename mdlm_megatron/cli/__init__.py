@@ -1,0 +1,34 @@
+"""The `mdlm` command. Each subcommand is one thin module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mdlm_megatron.cli import prepare, train
+from mdlm_megatron.errors import RunError, UserError
+
+_COMMANDS = {"prepare": prepare, "train": train}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mdlm", description="Masked diffusion language models on Megatron-Core."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    # Overrides may come before, between or after the options; argparse alone takes only one run of them.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except (UserError, RunError, OSError) as error:
+        print(f"mdlm: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        print("mdlm: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,119 @@
+"""Reads YAML and `key=value` overrides into a typed config, and writes one back."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from mdlm_megatron.config.schema import Config, Section
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.textfile import read_text
+
+# Values stay text until the schema types them. YAML's own guesses make `3e-4` a string and `010` eight.
+Settings = dict[str, str | None]
+
+_NULLS = ("", "~", "null", "Null", "NULL", "None", "none")
+_KEYS = [
+    f"{section}.{key}"
+    for section, field in Config.model_fields.items()
+    for key in getattr(field.annotation, "model_fields", ())
+]
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    return _typed(Config, _read(Path(path)) | _parse(overrides))
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def _read(path: Path) -> Settings:
+    try:
+        root = yaml.compose(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else str(path)
+        raise UserError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    settings: Settings = {}
+    if root is not None:
+        _flatten(root, "", settings, path)
+    return settings
+
+
+def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
+    place = f"{path}:{node.start_mark.line + 1}"
+    if isinstance(node, yaml.MappingNode) and "." not in key:
+        for name, value in node.value:
+            _flatten(value, f"{key}.{name.value}".removeprefix("."), settings, path)
+    elif not key:
+        raise UserError(f"{place}: expected sections such as `train:`, each with `key: value` lines")
+    elif key in Config.model_fields and node.value == "":
+        pass  # a section whose lines are all commented out
+    elif key not in _KEYS:
+        raise UserError(f"{place}: {_unknown(key)}")
+    elif key in settings:
+        raise UserError(f"{place}: {key} is set twice; remove one")
+    elif isinstance(node, yaml.ScalarNode):
+        settings[key] = node.value if node.style else _plain(key, node.value)
+    else:
+        raise UserError(f"{place}: {key} takes a single value")
+
+
+def _parse(overrides: Sequence[str]) -> Settings:
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise UserError(f"{override!r} is not an override; write key=value, as in train.steps=100")
+        if key not in _KEYS:
+            raise UserError(_unknown(key))
+        settings[key] = _plain(key, value)
+    return settings
+
+
+def _plain(key: str, value: str) -> str | None:
+    section, name = key.split(".")
+    optional = Config.model_fields[section].annotation.model_fields[name].default is None  # type: ignore[union-attr]
+    return None if optional and value in _NULLS else value
+
+
+def _unknown(key: str) -> str:
+    name = key.rpartition(".")[2]
+    nearest = (
+        difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.85)
+        or [known for known in _KEYS if known.endswith(f".{name}")]
+        or difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0)
+    )
+    return f"unknown setting {key}; did you mean {nearest[0]}?"
+
+
+def _typed[T: Section](schema: type[T], settings: Settings) -> T:
+    tree: dict[str, Any] = {section: {} for section in schema.model_fields}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        tree[section][name] = value
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+
+
+def _explain(error: ValidationError) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"][:2]))
+        wanted = problem["msg"].removeprefix("Input should be ").split(", unable")[0]
+        if problem["type"] == "value_error":
+            problems[key] = wanted.removeprefix("Value error, ")
+        elif problem["type"] == "missing":
+            problems[key] = f"{key} is not set; add {key}=PATH"
+        elif key in problems:
+            problems[key] += f" or {wanted}"
+        else:
+            wanted = "a path" if problem["type"] == "string_too_short" else wanted
+            problems[key] = f"{key}={problem['input']} is not valid; it must be {wanted}"
+    return "\n".join(problems.values())

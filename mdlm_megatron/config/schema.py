@@ -1,0 +1,238 @@
+"""Every setting, with its type, range and default. docs/configuration.md is generated from here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from mdlm_megatron.errors import divisors, one_of
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=0)]
+PathText = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_validate({**dict(self), **changes})
+
+
+class RunConfig(Section):
+    dir: PathText
+    """Where metrics, checkpoints and the resolved config go. A run resumes from here by itself."""
+    seed: Count = 0
+    """Decides the initial weights, the order of the data and the noise."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes the GPU where there is one."""
+
+
+class DataConfig(Section):
+    path: PathText
+    """A folder written by `mdlm prepare`."""
+    seq_len: PositiveInt | None = None
+    """Tokens per sample. Default: the length that the data was prepared with."""
+    per_document: bool = False
+    """A token sees only its own document within a packed sample."""
+    short_share: Share = 0.0
+    """The share of steps that train at a uniformly random shorter length."""
+
+
+class Architecture(Section):
+    """A Llama. The vocabulary comes from the data."""
+
+    layers: PositiveInt = 4
+    """Transformer layers."""
+    hidden: PositiveInt = 128
+    """Width of the residual stream."""
+    heads: PositiveInt = 4
+    """Query heads."""
+    kv_heads: PositiveInt | None = None
+    """Key and value heads. Default: as many as `heads`."""
+    head_dim: PositiveInt | None = None
+    """Size of a head. Default: `hidden / heads`."""
+    ffn_hidden: PositiveInt | None = None
+    """Width of the SwiGLU. Default: `8/3 * hidden`, rounded up to a multiple of 64."""
+    qk_norm: bool = False
+    """RMSNorm on each head's queries and keys."""
+    qkv_bias: bool = False
+    """A bias on queries, keys and values."""
+    tie_embeddings: bool = False
+    """The output layer uses the embedding's weights."""
+    rope_base: PositiveFloat = 10_000.0
+    """The base of RoPE's frequencies."""
+    norm_eps: PositiveFloat = 1e-5
+    """RMSNorm's epsilon."""
+
+    @property
+    def groups(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_hidden or -(-self.hidden // 24) * 64
+
+    def parameters(self, vocabulary_size: int) -> int:
+        qkv = (self.heads + 2 * self.groups) * self.head_size
+        matrices = self.hidden * (qkv + self.heads * self.head_size + 3 * self.ffn_size)
+        vectors = 2 * self.hidden + 2 * self.head_size * self.qk_norm + qkv * self.qkv_bias
+        embeddings = vocabulary_size * self.hidden * (1 if self.tie_embeddings else 2)
+        return self.layers * (matrices + vectors) + self.hidden + embeddings
+
+    def explicit(self) -> "Architecture":
+        """With the defaults worked out, so that equal models compare equal."""
+        fields = {name: getattr(self, name) for name in Architecture.model_fields}
+        derived = {"kv_heads": self.groups, "head_dim": self.head_size, "ffn_hidden": self.ffn_size}
+        return Architecture(**fields | derived)
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.heads % self.groups:
+            raise ValueError(
+                f"model.kv_heads={self.groups} does not divide model.heads={self.heads}; "
+                f"use kv_heads={one_of(divisors(self.heads))}"
+            )
+        if self.head_dim is None and self.hidden % self.heads:
+            raise ValueError(
+                f"model.heads={self.heads} does not divide model.hidden={self.hidden}; "
+                f"use heads={one_of(divisors(self.hidden))}, or set model.head_dim"
+            )
+        if self.head_size % 2:
+            raise ValueError(
+                f"RoPE needs an even head size, not {self.head_size}; use model.head_dim={self.head_size + 1}"
+            )
+        return self
+
+
+class ModelConfig(Architecture):
+    init_from: PathText | None = None
+    """A run or checkpoint whose weights start this run. Its architecture replaces the settings above."""
+    init_std: PositiveFloat = 0.02
+    """Deviation of the initial weights; over `sqrt(2 * layers)` for those that write to the residual."""
+
+
+class ObjectiveConfig(Section):
+    name: Literal["mdlm", "causal"] = "mdlm"
+    """What the model learns."""
+    estimator: Literal["exact_count", "bernoulli"] = "exact_count"
+    """How masks are drawn. Both are unbiased; `exact_count` varies less."""
+    max_weight: Annotated[float, Field(ge=1)] | None = None
+    """Limits the weight `1/t`. A training heuristic: validation ignores it."""
+    normalize: Literal["tokens", "masked"] = "tokens"
+    """`masked` divides each sample by its masked count. A training heuristic: validation ignores it."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key, field in ObjectiveConfig.model_fields.items():
+            if key not in ("name", *_OPTIONS[self.name]) and getattr(self, key) != field.default:
+                default = "null" if field.default is None else field.default
+                raise ValueError(
+                    f"objective.{key}={getattr(self, key)} has no meaning for objective.name={self.name}; "
+                    f"use objective.{key}={default}"
+                )
+        return self
+
+
+_OPTIONS = {"mdlm": ("estimator", "max_weight", "normalize"), "causal": ()}
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 1000
+    """Optimizer steps."""
+    global_batch: PositiveInt = 32
+    """Samples per step."""
+    micro_batch: PositiveInt | None = None
+    """Samples per forward pass. Default: as many as keep the pipeline full, up to 8,192 tokens."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU. `fp8` is refused: it is not built yet."""
+    compile: bool | Literal["auto"] = "auto"
+    """Fuses the element-wise work of the head, RoPE and SwiGLU. `auto`: on a GPU only."""
+    recompute: Literal["none", "attention", "full"] = "none"
+    """Activations that the backward pass recomputes."""
+    head_chunk: PositiveInt | None = None
+    """Rows whose logits exist at once. Default: 512 on a CPU, 4,096 on a GPU."""
+
+
+class OptimizerConfig(Section):
+    lr: PositiveFloat = 3e-4
+    """AdamW's peak learning rate."""
+    beta1: Beta = 0.9
+    """Decay of the first moment."""
+    beta2: Beta = 0.95
+    """Decay of the second moment."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.1
+    """On matrices and embeddings, not on norms and biases."""
+    clip: NonNegativeFloat = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up: a half cosine, or a constant rate and then a linear decay."""
+    warmup_steps: Count = 100
+    """Linear warm-up; at most half of `train.steps`."""
+    decay_share: Share = 0.2
+    """For `wsd`: the share of the steps that decay."""
+    final_lr_share: Share = 0.1
+    """The last step's learning rate, as a share of `lr`."""
+
+
+class ParallelConfig(Section):
+    tp: PositiveInt = 1
+    """Tensor parallelism."""
+    pp: PositiveInt = 1
+    """Pipeline stages."""
+    dp: PositiveInt | None = None
+    """Data parallelism. Default: the ranks that TP and PP leave under `torchrun` or `srun`, else 1."""
+    interleave: PositiveInt = 1
+    """Model chunks per pipeline stage; above 1 selects the interleaved schedule."""
+    sequence: bool = True
+    """Sequence parallelism, where `tp` is above 1."""
+    overlap: bool = True
+    """Overlaps DP's gradient reduction and parameter gather with computation."""
+    bucket_size: PositiveInt | None = None
+    """Parameters per overlapped DP message. Default: Megatron's."""
+    timeout_minutes: PositiveInt = 30
+    """How long a collective waits for the other ranks."""
+
+
+class CheckpointConfig(Section):
+    every: Count = 1000
+    """Steps between checkpoints; with 0, only the last step is saved."""
+
+
+class EvalConfig(Section):
+    every: Count = 1000
+    """Steps between validations; with 0, only the last step is validated."""
+    samples: PositiveInt | None = None
+    """Validate on a fixed random subset of this size. Default: the whole split."""
+
+
+class LogConfig(Section):
+    every: PositiveInt = 10
+    """Steps between lines of `metrics.jsonl`. The last step always has one."""
+
+
+class Config(Section):
+    run: RunConfig
+    data: DataConfig
+    model: ModelConfig = ModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()

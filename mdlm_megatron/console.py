@@ -1,0 +1,51 @@
+"""Progress and notes, on stderr: a bar on a terminal, plain lines in a batch log."""
+
+import sys
+import time
+from typing import Self
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+class Progress:
+    def __init__(self, label: str, total: int, unit: str, *, done: int = 0, shown: bool = True) -> None:
+        self._label, self._total, self._unit, self._shown = label, total, unit, shown
+        self._first = self._done = done
+        self._started = self._last_line = time.monotonic()
+        self._status = ""
+        self._bar = tqdm(
+            desc=label,
+            total=total,
+            initial=done,
+            unit=unit,
+            unit_scale=unit == "B",
+            dynamic_ncols=True,
+            smoothing=0.05,
+            leave=False,
+            disable=not (shown and sys.stderr.isatty()),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def advance(self, amount: int = 1, status: str | None = None) -> None:
+        self._done += amount
+        self._status = status or self._status
+        now = time.monotonic()
+        if not self._bar.disable:
+            self._bar.set_postfix_str(self._status, refresh=False)
+            self._bar.update(amount)
+        elif self._shown and self._done > self._first and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            left = (now - self._started) * (self._total - self._done) / (self._done - self._first)
+            count = f"{self._unit} {self._done:,}/{self._total:,}"
+            say(f"{self._label}: {count}, {tqdm.format_interval(left)} left  {self._status}".rstrip())

@@ -1,0 +1,141 @@
+"""The tokenizer that is stored with prepared data and with each checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.stored import Stored
+from mdlm_megatron.vocabulary import Vocabulary
+
+FOLDER = "tokenizer"
+
+_PIECE = 1 << 18  # characters; a tokenizer needs some 100 bytes per token of what it is given at once
+_WINDOW = 256
+
+
+class TokenizerInfo(Stored):
+    FILE = "vocabulary.json"
+
+    kind: Literal["bytes", "huggingface"]
+    source: str
+    fingerprint: str
+    vocabulary: Vocabulary
+
+    def __str__(self) -> str:
+        return f"{self.source} ({self.vocabulary.size:,} ids, fingerprint {self.fingerprint[:12]})"
+
+
+class Tokenizer(Protocol):
+    info: TokenizerInfo
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Adds no token of its own. Text that spells the mask or end-of-text token stays text."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def pieces(self, text: str) -> Iterator[str]:
+        """Cuts a long text only where that leaves its tokens as they are."""
+
+
+class ByteTokenizer:
+    info = TokenizerInfo(
+        kind="bytes", source="bytes", fingerprint="bytes", vocabulary=Vocabulary(258, mask_id=257, eos_id=256)
+    )
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        spelled = {256: b"<|endoftext|>", 257: b"<|mask|>"}
+        return b"".join(spelled.get(token) or bytes([token]) for token in ids).decode(errors="replace")
+
+    def pieces(self, text: str) -> Iterator[str]:
+        return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, backend: Any, info: TokenizerInfo) -> None:
+        self.info, self._backend = info, plain(backend)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self._without_markers(np.array(ids, np.int64)) for ids in self._ids(texts)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def pieces(self, text: str) -> Iterator[str]:
+        start = 0
+        for near in range(_PIECE, len(text) - _PIECE // 2, _PIECE):
+            if cut := self._cut_near(text, near):
+                yield text[start : cut[0]]
+                start = cut[1]
+        yield text[start:]
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def _cut_near(self, text: str, near: int) -> tuple[int, int] | None:
+        """Where one piece ends and the next begins: a space apart, if the tokenizer puts one back."""
+        ends = [at for at in range(near, near + _WINDOW) if text[at - 1].isalnum() and not text[at].isalnum()]
+        for end in ends[:8]:
+            for start in (end, end + 1) if text[end] == " " else (end,):
+                low, high = end - _WINDOW, end + _WINDOW
+                whole, left, right = self._ids([text[low:high], text[low:end], text[start:high]])
+                if whole == left + right:
+                    return end, start
+        return None
+
+    def _without_markers(self, ids: np.ndarray) -> np.ndarray:
+        """A marker that is also an ordinary entry, as in Unigram models, is spelled out letter by letter."""
+        markers = (self.info.vocabulary.mask_id, self.info.vocabulary.eos_id)
+        found = np.flatnonzero((ids == markers[0]) | (ids == markers[1]))
+        if not len(found):
+            return ids
+        parts = np.split(ids, found)
+        for index, part in enumerate(parts[1:], 1):
+            spelling = self.decode(part[:1].tolist())
+            letters = [token for letter in self._ids(list(spelling)) for token in letter]
+            if any(token in markers for token in letters):
+                raise UserError(
+                    f"the text contains {spelling!r}, which is the mask or end-of-text token and has no other "
+                    "spelling; name an unused one with --mask-token or --eos-token"
+                )
+            parts[index] = np.concatenate([np.array(letters, np.int64), part[1:]])
+        return np.concatenate(parts)
+
+
+def plain(backend: Any) -> Any:
+    """Turns off what a tokenizer.json may carry that would cut, pad or randomise our text."""
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
+
+
+def load_tokenizer(owner: Path) -> Tokenizer:
+    """`owner` is a prepared dataset or a checkpoint."""
+    info = TokenizerInfo.read(owner / FOLDER)
+    if info.kind == "bytes":
+        return ByteTokenizer()
+    import tokenizers
+
+    path = owner / FOLDER / "tokenizer.json"
+    try:
+        return HuggingFaceTokenizer(tokenizers.Tokenizer.from_file(str(path)), info)
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def check_same_tokenizer(data: Path, checkpoint: Path) -> None:
+    ours, theirs = TokenizerInfo.read(data / FOLDER), TokenizerInfo.read(checkpoint / FOLDER)
+    if ours.fingerprint != theirs.fingerprint:
+        source = "bytes" if theirs.kind == "bytes" else checkpoint / FOLDER
+        raise UserError(
+            f"data.path={data} was prepared with the tokenizer {ours}, but the checkpoint {checkpoint} has "
+            f"{theirs}; prepare the data with --tokenizer {source}"
+        )

@@ -1,0 +1,1 @@
+"""The mathematics. Nothing here knows of Megatron, process groups or files."""

@@ -1,0 +1,91 @@
+"""The one value that passes from an objective to the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mdlm_megatron.diffusion.visibility import Visibility
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The loss is `sum(weights * -log p(targets | rows))` over the trainable tokens of the global batch.
+
+    tokens     [b, s]  what goes in, mask tokens included
+    positions  [b, s]  the RoPE position of each row
+    rows       [n]     the rows that predict, as ascending indices into the flattened [b, s]
+    targets    [n]
+    weights    [n]     float32
+    trainable  [b]     each sample's count of trainable tokens; stays on the host
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    visibility: Visibility
+    rows: Tensor
+    targets: Tensor
+    weights: Tensor
+    trainable: Tensor
+
+    @classmethod
+    def predicting(
+        cls,
+        predicts: Tensor,
+        *,
+        tokens: Tensor,
+        positions: Tensor,
+        visibility: Visibility,
+        targets: Tensor,
+        weights: Tensor,
+        trainable: Tensor,
+    ) -> Self:
+        """From `targets` and `weights` that broadcast to [b, s], kept where `predicts` is true."""
+        rows = predicts.flatten().nonzero().squeeze(1)
+        kept_weights = weights.expand_as(predicts)[predicts].float()
+        return cls(tokens, positions, visibility, rows, targets[predicts], kept_weights, trainable)
+
+    @property
+    def row_samples(self) -> Tensor:
+        """[n]: the sample that each predicting row belongs to."""
+        return self.rows // self.tokens.shape[1]
+
+    @property
+    def row_columns(self) -> Tensor:
+        """[n]: each predicting row's place in its sample."""
+        return self.rows % self.tokens.shape[1]
+
+    def padded(self, multiple: int) -> Self:
+        """The same predictions, from a length that `multiple` divides."""
+        samples, length = self.tokens.shape
+        extra = -length % multiple
+        if not extra:
+            return self
+        return replace(
+            self,
+            tokens=F.pad(self.tokens, (0, extra)),
+            positions=F.pad(self.positions, (0, extra)),
+            visibility=self.visibility.padded(samples, length, length + extra),
+            rows=self.rows + self.row_samples * extra,
+        )
+
+    def pinned(self) -> Self:
+        return self._map(lambda tensor: tensor.contiguous().pin_memory())
+
+    def to(self, device: torch.device) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        ranges = self.visibility.ranges
+        return replace(
+            self,
+            tokens=move(self.tokens),
+            positions=move(self.positions),
+            visibility=replace(self.visibility, ranges=None if ranges is None else move(ranges)),
+            rows=move(self.rows),
+            targets=move(self.targets),
+            weights=move(self.weights),
+        )

@@ -1,0 +1,35 @@
+"""Next-token prediction, the baseline."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.randomness import Draw
+from mdlm_megatron.diffusion.samples import Samples
+from mdlm_megatron.diffusion.visibility import Visibility
+
+
+@dataclass(frozen=True)
+class Causal:
+    """A sample's first token has no row before it, so it is neither predicted nor counted."""
+
+    def batch(self, samples: Samples, draw: Draw) -> Batch:
+        predicts = samples.trainable.roll(-1, dims=1)
+        predicts[:, -1] = False
+        start, _ = samples.spans()
+        plain = not start.any()
+        return Batch.predicting(
+            predicts,
+            tokens=samples.tokens,
+            positions=samples.positions,
+            visibility=Visibility("causal")
+            if plain
+            else Visibility.context_and_self(start, samples.positions),
+            targets=samples.tokens.roll(-1, dims=1),
+            weights=torch.ones(()),
+            trainable=predicts.sum(1),
+        )
+
+    def bound(self) -> "Causal":
+        return self

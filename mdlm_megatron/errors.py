@@ -1,0 +1,24 @@
+"""Failures that are reported as a message, with no traceback."""
+
+import math
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in settings or input. The message names the cause and what would work."""
+
+
+class RunError(RuntimeError):
+    """A valid job that could not go on: a rank died, or the loss is no longer finite."""
+
+
+def one_of(values: Iterable[object]) -> str:
+    """'1, 2 or 4'."""
+    *most, last = map(str, values)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def divisors(number: int) -> list[int]:
+    """The values to offer when a setting has to divide `number`."""
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})

@@ -1,0 +1,1 @@
+"""The Megatron-Core plugin: a language model that runs a `Batch`."""

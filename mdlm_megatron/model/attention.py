@@ -1,0 +1,69 @@
+"""The core of Megatron's attention layer: RoPE, then the fastest kernel for the batch's visibility."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mdlm_megatron.diffusion.visibility import Visibility, sees
+from mdlm_megatron.model.flex_attention import flex_kernel
+from mdlm_megatron.model.rotary import Rotation
+from mdlm_megatron.model.tiled_attention import TILE, additive_mask, tiled_kernel
+
+# query [b, heads, s, d], key and value [b, groups, keys, d] -> [b, heads, s, d]
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """What all layers share about one micro-batch.
+
+    It travels as Megatron's `attention_bias`. Recomputation keeps that argument in a closure, so an object
+    survives and stays with its micro-batch; `attention_mask` is saved as a tensor, and could not carry one.
+    """
+
+    rotation: Rotation
+    kernel: Kernel
+
+
+def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kernel:
+    ranges = visibility.ranges
+    if ranges is None:
+        return partial(_sdpa, is_causal=visibility.kind == "causal")
+    if ranges.shape[1] <= TILE:
+        visible = sees(ranges, torch.arange(keys, device=ranges.device))
+        return partial(_sdpa, attn_mask=additive_mask(visible, dtype))
+    return flex_kernel(ranges, keys) if ranges.is_cuda else tiled_kernel(ranges)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
+    return F.scaled_dot_product_attention(
+        query, key, value, enable_gqa=key.shape[1] != query.shape[1], **mask
+    )
+
+
+class RangeAttention(torch.nn.Module):
+    """Fills the `core_attention` slot, and ignores the mask type that the spec hard-codes."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        attention_bias: AttentionPlan,
+        **_: Any,
+    ) -> Tensor:
+        """query [s, b, heads/tp, d], key and value [s, b, groups/tp, d] -> [s, b, heads/tp * d]."""
+        plan = attention_bias
+        query, key = plan.rotation(query, key)
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        return plan.kernel(query, key, value).permute(2, 0, 1, 3).contiguous().flatten(2)

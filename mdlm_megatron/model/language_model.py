@@ -1,0 +1,160 @@
+"""One pipeline stage of the model. It runs a `Batch` and knows no objective."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core import tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
+
+from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.model.attention import AttentionPlan, choose_kernel
+from mdlm_megatron.model.head import Prediction, RowLoss, sharded_head, weighted_cross_entropy
+from mdlm_megatron.model.rotary import Rotation
+from mdlm_megatron.model.softmax import VocabShard
+from mdlm_megatron.model.spec import block_spec, check_config
+from mdlm_megatron.vocabulary import Vocabulary
+
+_COLUMN_MULTIPLE = 64  # per rank, for tensor cores
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The predicting rows as they reach the head: hidden [n, h], and this rank's weight [V/tp, h]."""
+
+    hidden: Tensor
+    weight: Tensor
+    shard: VocabShard
+    chunk: int
+    fused: bool
+
+    def predict(
+        self, targets: Tensor, row_loss: RowLoss, temperature: float = 1.0, entropy: bool = False
+    ) -> Prediction:
+        return sharded_head(
+            self.hidden,
+            self.weight,
+            targets,
+            self.shard,
+            row_loss,
+            chunk=self.chunk,
+            temperature=temperature,
+            entropy=entropy,
+            fused=self.fused,
+        )
+
+
+class _OutputLayer(tensor_parallel.ColumnParallelLinear):
+    """Hands out the weight from inside a call, because DDP finishes gathering it in a forward hook."""
+
+    def forward(self, tied: Tensor | None) -> Tensor:
+        return self.weight if tied is None else tied
+
+
+class DiffusionLM(LanguageModule):
+    """Its weights are not set yet: call `initialize`, or load some.
+
+    `fused` compiles the element-wise work of RoPE and the head, and is the default on a GPU.
+    """
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        *,
+        pre_process: bool = True,
+        post_process: bool = True,
+        vp_stage: int | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
+        fused: bool | None = None,
+        head_chunk: int | None = None,
+    ) -> None:
+        check_config(config, architecture)
+        groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        super().__init__(config, groups)
+        self.architecture, self.vocabulary = architecture, vocabulary
+        self.pre_process, self.post_process, self.vp_stage = pre_process, post_process, vp_stage
+        self.share_embeddings_and_output_weights = architecture.tie_embeddings
+        self.model_type = ModelType.encoder_or_decoder
+
+        tp = groups.tp.size()
+        columns = -(-vocabulary.size // (tp * _COLUMN_MULTIPLE)) * _COLUMN_MULTIPLE
+        self.shard = VocabShard(vocabulary.size, vocabulary.mask_id, groups.tp.rank() * columns, groups.tp)
+        if pre_process:
+            self.embedding = LanguageModelEmbedding(
+                config, columns * tp, 0, "rope", tp_group=groups.tp, pg_collection=groups
+            )
+        self.decoder = TransformerBlock(
+            config,
+            block_spec(config, vp_stage, groups.pp.rank()),
+            pre_process=pre_process,
+            post_process=post_process,
+            pg_collection=groups,
+            vp_stage=vp_stage,
+        )
+        if post_process:
+            self.output_layer = _OutputLayer(
+                config.hidden_size,
+                columns * tp,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                skip_weight_param_allocation=pre_process and architecture.tie_embeddings,
+                tp_group=groups.tp,
+                pg_collection=groups,
+            )
+        self.device = next(p.device for p in self.parameters() if p.dim() == 2)
+        self.to(self.device)
+        self.fused = self.device.type == "cuda" if fused is None else fused
+        self.head_chunk = head_chunk or (4096 if self.device.type == "cuda" else 512)
+        if pre_process or post_process:
+            self.setup_embeddings_and_output_layer()
+
+    def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
+        self.decoder.set_input_tensor(input_tensor[0] if isinstance(input_tensor, list) else input_tensor)
+
+    def forward(self, batch: Batch, readout: Callable[[Rows], Any] | None = None) -> Any:
+        """The last stage returns `readout(rows)`, by default the `Prediction` of the batch's targets.
+
+        Other stages return their hidden states: [s, b, h], or [s/tp, b, h] under sequence parallelism.
+        """
+        length = batch.tokens.shape[1]
+        if self.config.sequence_parallel and length % self.tp_group.size():
+            raise ValueError(
+                f"TP does not divide the length {length}; use batch.padded({self.tp_group.size()})"
+            )
+        batch = batch.to(next(self.parameters()).device)
+        plan = AttentionPlan(
+            Rotation.at(
+                batch.positions, self.architecture.head_size, self.architecture.rope_base, self.fused
+            ),
+            choose_kernel(batch.visibility, length, self.config.params_dtype),
+        )
+        hidden = self.embedding(batch.tokens, None) if self.pre_process else None
+        hidden = self.decoder(hidden, attention_mask=None, attention_bias=plan)
+        if not self.post_process:
+            return hidden
+        tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        rows = Rows(
+            self._select(hidden, batch), self.output_layer(tied), self.shard, self.head_chunk, self.fused
+        )
+        return (
+            readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
+        )
+
+    def _select(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[n, h] on every rank. In the backward pass either mapping sums the ranks' shares of the gradient."""
+        index = batch.row_columns * len(batch.tokens) + batch.row_samples
+        if self.config.sequence_parallel:
+            whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
+            return whole.flatten(0, 1).index_select(0, index)
+        rows = hidden.flatten(0, 1).index_select(0, index)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(rows, group=self.tp_group)

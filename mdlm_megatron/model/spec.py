@@ -1,0 +1,85 @@
+"""Megatron's configuration and layer spec for a Llama whose attention follows a `Batch`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.model.attention import RangeAttention
+from mdlm_megatron.model.norm import RMSNorm
+
+
+def _required(architecture: Architecture) -> dict[str, Any]:
+    return {
+        "num_layers": architecture.layers,
+        "hidden_size": architecture.hidden,
+        "num_attention_heads": architecture.heads,
+        "num_query_groups": architecture.groups,
+        "kv_channels": architecture.head_size,
+        "ffn_hidden_size": architecture.ffn_size,
+        "qk_layernorm": architecture.qk_norm,
+        "add_qkv_bias": architecture.qkv_bias,
+        "layernorm_epsilon": architecture.norm_eps,
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        # The attention core, the norm or the head would ignore these without a word.
+        "context_parallel_size": 1,
+        "num_moe_experts": None,
+        "mtp_num_layers": None,
+        "multi_latent_attention": False,
+        "window_size": None,
+        "softmax_scale": None,
+        "softmax_type": "vanilla",
+        "no_rope_freq": None,
+        "rotary_interleaved": False,
+        "layernorm_zero_centered_gamma": False,
+        "fp32_residual_connection": False,
+        "defer_embedding_wgrad_compute": False,
+        "use_mup": False,
+        "fp8": None,
+        "fp16": False,
+    }
+
+
+def transformer_config(architecture: Architecture, **settings: Any) -> TransformerConfig:
+    """`settings` are Megatron's own: parallel sizes, `bf16`, recomputation and so on."""
+    dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
+    defaults = {
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "calculate_per_token_loss": True,
+        "perform_initialization": False,
+        "batch_p2p_comm": False,
+    }
+    return TransformerConfig(**_required(architecture) | defaults | settings)
+
+
+def check_config(config: TransformerConfig, architecture: Architecture) -> None:
+    for name, value in _required(architecture).items():
+        if getattr(config, name) != value:
+            raise UserError(f"TransformerConfig.{name}={getattr(config, name)} does not fit; use {value}")
+    if architecture.groups % config.tensor_model_parallel_size:
+        raise UserError(
+            f"tensor_model_parallel_size={config.tensor_model_parallel_size} does not divide "
+            f"the {architecture.groups} key and value heads"
+        )
+
+
+def block_spec(config: TransformerConfig, vp_stage: int | None, pp_rank: int) -> TransformerBlockSubmodules:
+    layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = RangeAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    count = get_num_layers_to_build(config, vp_stage, pp_rank)
+    return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=RMSNorm)

@@ -1,0 +1,1 @@
+"""Processes, their groups, and the pipeline. Importing this package does not import Megatron."""

@@ -1,0 +1,98 @@
+"""Everything that lets the real Megatron-Core run without CUDA. None of it is applied when a GPU is in use."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("empty", "empty_like", "full", "ones", "tensor", "zeros")
+
+
+class _Overlay:
+    """Stands for a module, with some attributes replaced."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        self.__dict__.update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _torch_without_cuda() -> _Overlay:
+    stream = SimpleNamespace(wait_stream=_nothing, wait_event=_nothing, synchronize=_nothing)
+    cuda = _Overlay(
+        torch.cuda,
+        is_available=lambda: False,
+        is_current_stream_capturing=lambda: False,
+        current_device=lambda: _CPU,
+        synchronize=_nothing,
+        Stream=lambda *_, **__: stream,
+        current_stream=lambda *_: stream,
+        default_stream=lambda *_: stream,
+        stream=lambda _: contextlib.nullcontext(),
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=torch.get_rng_state,
+    )
+    return _Overlay(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+
+
+def _patch_tensor_methods() -> None:
+    """Methods can't be replaced module by module, so they look at who is calling."""
+    real_type, real_cuda = torch.Tensor.type, torch.Tensor.cuda
+
+    def caller() -> str:
+        return str(sys._getframe(2).f_globals.get("__name__"))
+
+    def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        answer = real_type(self, *args, **kwargs)
+        if isinstance(answer, str) and caller().startswith("megatron.core.optimizer"):
+            return answer.replace("torch.", "torch.cuda.")
+        return answer
+
+    def cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self if caller().startswith("megatron.") else real_cuda(self, *args, **kwargs)
+
+    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign]
+
+
+@cache
+def adapt_megatron_to_cpu() -> None:
+    """Rebinds the name `torch` inside Megatron's modules, for the rest of the process.
+
+    Other libraries keep the real torch.
+    """
+    import megatron.core.distributed
+    import megatron.core.models.common.embeddings.language_model_embedding
+    import megatron.core.models.common.language_module.language_module
+    import megatron.core.models.gpt.gpt_layer_specs
+    import megatron.core.optimizer
+    import megatron.core.pipeline_parallel
+    from megatron.core.tensor_parallel import random
+
+    del megatron
+    overlay = _torch_without_cuda()
+    for name, module in list(sys.modules.items()):
+        # Fusions are traced by torch.compile, which needs the real module, and they assume no device.
+        if name.startswith("megatron.core") and ".fusions" not in name and vars(module).get("torch") is torch:
+            vars(module)["torch"] = overlay
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    _patch_tensor_methods()

@@ -1,0 +1,60 @@
+"""What the environment says about this process: its rank in an outer job, and its device."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from mdlm_megatron.errors import UserError
+
+Device = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank of a job. `rendezvous` is an `init_method` of torch.distributed."""
+
+    rank: int
+    size: int
+    local_rank: int
+    rendezvous: str
+
+
+def outer_member() -> Member | None:
+    """This process's place in the job that torchrun or srun started, if either did."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size, local = env["RANK"], env["WORLD_SIZE"], env.get("LOCAL_RANK", "0")
+    # An sbatch script has SLURM_PROCID too, but no step: it is one process, which starts its own ranks.
+    elif int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        rank, size, local = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"], env["SLURM_LOCALID"]
+    else:
+        return None
+    if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
+        raise UserError(
+            f"this is rank {rank} of {size}, but MASTER_ADDR or MASTER_PORT is not set; "
+            "export the first node's address and a free port before srun"
+        )
+    return Member(int(rank), int(size), int(local), "env://")
+
+
+def is_lead() -> bool:
+    """Whether this process is the one that prints results."""
+    member = outer_member()
+    return member is None or member.rank == 0
+
+
+def resolve_device(requested: str, local_ranks: int) -> Device:
+    """`local_ranks` is how many ranks we are about to start here, each of which needs a GPU of its own."""
+    if requested == "cpu":
+        return "cpu"
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if not gpus and requested == "cuda":
+        raise UserError("run.device=cuda, but torch sees no GPU; use run.device=cpu")
+    if 0 < gpus < local_ranks:
+        raise UserError(
+            f"parallel.tp x parallel.pp x parallel.dp = {local_ranks} ranks, but this machine has {gpus} "
+            f"GPU(s); use at most {gpus} ranks, or run.device=cpu"
+        )
+    return "cuda" if gpus else "cpu"

@@ -1,0 +1,110 @@
+"""This rank's part of the model, and micro-batches run through Megatron's schedules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.model.language_model import DiffusionLM
+from mdlm_megatron.model.spec import transformer_config
+from mdlm_megatron.model.step import forward_step
+from mdlm_megatron.parallel.world import World
+from mdlm_megatron.vocabulary import Vocabulary
+
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "attention": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
+
+
+def build_chunks(
+    world: World,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    *,
+    precision: str = "fp32",
+    fused: bool = False,
+    recompute: str = "none",
+    head_chunk: int | None = None,
+) -> list[DiffusionLM]:
+    """One chunk, or one per virtual stage of an interleaved pipeline. Their weights are not set yet."""
+    layout, stage = world.layout, world.groups.pp.rank()
+    interleaved = layout.interleave > 1
+    config = transformer_config(
+        architecture,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.interleave if interleaved else None,
+        sequence_parallel=world.sequence_parallel,
+        overlap_p2p_comm=interleaved,
+        deallocate_pipeline_outputs=True,
+        bf16=precision == "bf16",
+        bias_activation_fusion=fused,
+        **_RECOMPUTE[recompute],
+    )
+    return [
+        DiffusionLM(
+            config,
+            architecture,
+            vocabulary,
+            pre_process=stage == 0 and index == 0,
+            post_process=stage == layout.pp - 1 and index == layout.interleave - 1,
+            vp_stage=index if interleaved else None,
+            pg_collection=world.groups,
+            fused=fused,
+            head_chunk=head_chunk,
+        )
+        for index in range(layout.interleave)
+    ]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`chunks` are wrapped in DDP for training. The micro-batches of one call share one shape."""
+
+    world: World
+    chunks: Sequence[torch.nn.Module]
+
+    def fit(self, batch: Batch) -> Batch:
+        """Makes a batch ready to run here; cheap enough to repeat, and meant for a prefetching thread."""
+        batch = batch.padded(self.world.layout.tp) if self.world.sequence_parallel else batch
+        return batch.pinned() if self.world.device.type == "cuda" else batch
+
+    def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
+        """Leaves the gradient in DDP's buffers. Returns the last stage's [summed loss, trainable tokens]."""
+        reports = self._run(forward_step, batches, forward_only=False)
+        if not reports:
+            return torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        return torch.stack([report["lm loss"] for report in reports]).double().sum(0)
+
+    @torch.no_grad()
+    def logp(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """On the last stage, each batch's log-probabilities [n]; elsewhere nothing."""
+
+        def step(stream: Iterator[Batch], model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+            return model(next(stream)), lambda out: (out.loss, torch.tensor(0), out.logp)
+
+        # The interleaved schedule takes only whole rounds of micro-batches.
+        spare = -len(batches) % self.world.layout.pp if len(self.chunks) > 1 else 0
+        return self._run(step, [*batches, *[batches[0]] * spare], forward_only=True)[: len(batches)]
+
+    def _run(self, step: Callable[..., Any], batches: Sequence[Batch], forward_only: bool) -> list[Any]:
+        for chunk in self.chunks:
+            if chunk.training == forward_only:
+                chunk.train(not forward_only)
+        samples, length = batches[0].tokens.shape
+        return get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(batches) for _ in self.chunks],
+            model=list(self.chunks),
+            num_microbatches=len(batches),
+            seq_length=length,
+            micro_batch_size=samples,
+            forward_only=forward_only,
+        )

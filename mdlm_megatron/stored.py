@@ -1,0 +1,67 @@
+"""Our own JSON files, and folders that appear whole or not at all."""
+
+import json
+import os
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mdlm_megatron.errors import UserError
+
+
+class Stored(BaseModel):
+    """A typed JSON file with a fixed name and a format version."""
+
+    model_config = ConfigDict(frozen=True)
+    FILE: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": self.VERSION, **self.model_dump(mode="json")}
+        write_atomically(folder / self.FILE, json.dumps(fields, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.FILE
+        try:
+            fields = json.loads(path.read_bytes())
+            newer = fields["format_version"] > cls.VERSION
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged: {error!r}") from None
+        if newer:
+            raise UserError(
+                f"{path} has format version {fields['format_version']}, but this release reads up to "
+                f"{cls.VERSION}; upgrade mdlm-megatron"
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(
+                f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            ) from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_text(text, encoding="utf-8")
+    publish(partial, path)
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Renames a finished file or folder, once its content would survive a crash."""
+    for path in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
+        _sync(path)
+    partial.replace(final)
+    _sync(final.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,149 @@
+"""Megatron's DDP and distributed AdamW around the model's chunks."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
+from megatron.core.optimizer import clip_grads, get_megatron_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.utils import local_multi_tensor_l2_norm
+from torch import Tensor
+
+from mdlm_megatron.checkpoint.tensors import Held, load_tensors
+from mdlm_megatron.config.schema import OptimizerConfig
+from mdlm_megatron.model.language_model import DiffusionLM
+from mdlm_megatron.model.weights import pieces
+from mdlm_megatron.parallel.world import World
+
+_PREFIXES = {"param": "", "exp_avg": "adam.exp_avg.", "exp_avg_sq": "adam.exp_avg_sq."}
+
+
+class Optimizer:
+    """Each DP rank owns a flat slice of the float32 weights and of Adam's moments."""
+
+    def __init__(self, world: World, chunks: Sequence[DiffusionLM], config: OptimizerConfig) -> None:
+        self._chunks = chunks
+        overlap = world.layout.overlap and world.dp_size > 1
+        self.wrapped = [_data_parallel(world, chunk, overlap, index) for index, chunk in enumerate(chunks)]
+        shared = chunks[0].config
+        shared.finalize_model_grads_func = finalize_model_grads
+        if overlap:
+            no_sync = [chunk.no_sync for chunk in self.wrapped]
+            shared.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
+            clip_grads.l2_norm_impl = _l2_norm
+        settings = MegatronOptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.beta1,
+            adam_beta2=config.beta2,
+            adam_eps=config.eps,
+            clip_grad=config.clip,
+            bf16=shared.bf16,
+            params_dtype=shared.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=overlap,
+        )
+        self._chain = get_megatron_optimizer(
+            settings, self.wrapped, use_gloo_process_groups=False, pg_collection=world.groups
+        )
+        [self._sharded] = self._chain.chained_optimizers
+        self._adam = self._sharded.optimizer
+        self._sharded.init_state_fn(self._adam, settings)
+        for group in self._adam.param_groups:
+            # Megatron leaves this to its scheduler, which we don't use.
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]
+            if isinstance(self._adam, torch.optim.AdamW):
+                group["fused"] = True
+        self._set_step(0)
+
+    def zero_grad(self) -> None:
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
+        self._chain.zero_grad()
+
+    def step(self, lr: float) -> float:
+        """Returns the global gradient norm, before clipping."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        _, norm, _ = self._chain.step()
+        return float(norm)
+
+    def state(self, kinds: Sequence[str] = tuple(_PREFIXES)) -> Iterator[Held]:
+        for chunk in self._chunks:
+            for parameter, parts in pieces(chunk):
+                if parameter not in self._sharded.model_param_gbuf_map:
+                    continue  # all of it is other DP ranks'
+                owned = self._sharded._get_model_param_range_map(parameter)["param"]
+                boxes = [box for piece in parts for box in piece.within(owned.start, owned.end)]
+                tensors = self._sharded._get_main_param_and_optimizer_states(parameter)
+                yield from (Held(tensors[kind].detach(), boxes, _PREFIXES[kind]) for kind in kinds)
+
+    def resume(self, folder: Path, step: int) -> None:
+        self._load(folder, tuple(_PREFIXES))
+        self._set_step(step)
+
+    def load_weights(self, folder: Path) -> None:
+        self._load(folder, ("param",))
+
+    @torch.no_grad()
+    def _load(self, folder: Path, kinds: Sequence[str]) -> None:
+        """Each rank reads its own slice, and the model gets them as after an update."""
+        load_tensors(self.state(kinds), folder)
+        self._sharded._copy_main_params_to_model_params()
+        for chunk in self.wrapped:
+            chunk.start_param_sync(force_sync=True)
+
+    def _set_step(self, step: int) -> None:
+        """Torch counts per parameter, each in a tensor of its own; Apex and Transformer Engine per group."""
+        for group in self._adam.param_groups:
+            if not isinstance(self._adam, torch.optim.AdamW):
+                group["step"] = step
+                continue
+            for parameter in group["params"]:
+                self._adam.state[parameter]["step"] = parameter.new_full((), step)
+
+
+def _data_parallel(world: World, chunk: DiffusionLM, overlap: bool, index: int) -> DistributedDataParallel:
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+        use_distributed_optimizer=True,
+        bucket_size=world.layout.bucket_size,
+    )
+    parameters = list(chunk.parameters())
+    config.resolve_bucket_size(
+        num_parameters=sum(map(Tensor.numel, parameters)), data_parallel_size=world.dp_size
+    )
+    # Only the first chunk of the first stage is on the critical path, so only it gains from small buckets.
+    bucketed = index == 0 and world.groups.pp.rank() == 0
+    layout = DistributedOptimizer.compute_full_param_layout(
+        parameters, config.bucket_size if bucketed else None, world.dp_size, config
+    )
+    return DistributedDataParallel(
+        chunk.config,
+        config,
+        chunk,
+        disable_bucketing=index > 0,
+        pg_collection=world.groups,
+        full_param_layout=layout,
+    )
+
+
+def _l2_norm(_chunk: int, _flag: Tensor, tensor_lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
+    """Replaces Megatron's norm for when Apex is absent.
+
+    That one waits for the GPU once per tensor, and on a CPU it sums in float32 in a way that is off by 1e-3 at
+    25M elements: the norm would depend on how the layout cuts the gradient.
+    """
+    [tensors] = tensor_lists
+    norms = torch._foreach_norm(tensors, dtype=None if tensors[0].is_cuda else torch.float64)
+    return torch.stack(norms).double().norm().float().reshape(1), None

@@ -1,0 +1,119 @@
+"""Everything that can be refused before a rank starts, and every `auto` made definite."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel, world_size
+from mdlm_megatron.config.schema import Config, ModelConfig, Section
+from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.tokenizer import check_same_tokenizer
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.parallel.job import Device, outer_member, resolve_device
+
+
+@dataclass(frozen=True)
+class Run:
+    """At most one of `resume` and `init_from` is set."""
+
+    config: Config
+    device: Device
+    manifest: Manifest
+    resume: Checkpoint | None
+    init_from: Checkpoint | None
+
+    @property
+    def done_steps(self) -> int:
+        return self.resume.info.step if self.resume else 0
+
+
+def preflight(config: Config) -> Run:
+    run_dir, data_dir = Path(config.run.dir), Path(config.data.path)
+    if config.train.precision == "fp8":
+        raise UserError("train.precision=fp8 is not available yet; use train.precision=bf16")
+    if run_dir.exists() and not run_dir.is_dir():
+        raise UserError(f"run.dir={run_dir} is a file; use a folder")
+    manifest = Manifest.find(data_dir)
+    seq_len = config.data.seq_len or manifest.seq_len
+    config = config.replace(data=config.data.replace(seq_len=seq_len))
+
+    resume = Checkpoint.newest(run_dir)
+    init_from = None
+    if config.model.init_from and not resume:
+        init_from = Checkpoint.find(Path(config.model.init_from), "model.init_from=")
+    source = resume or init_from
+    if source:
+        check_same_tokenizer(data_dir, source.path)
+    config = config.replace(model=_model(config.model, source))
+    if resume:
+        _check_same_run(config, manifest, resume)
+
+    member = outer_member()
+    parallel = resolve_parallel(config.parallel, config.model, member.size if member else None)
+    micro_batch = resolve_micro_batch(config.train, parallel, seq_len)
+    _check_data_size(config, manifest, seq_len)
+
+    device = resolve_device(config.run.device, 1 if member else world_size(parallel))
+    train, on_gpu = config.train, device == "cuda"
+    train = train.replace(
+        micro_batch=micro_batch,
+        precision=("bf16" if on_gpu else "fp32") if train.precision == "auto" else train.precision,
+        compile=on_gpu if train.compile == "auto" else train.compile,
+    )
+    return Run(config.replace(parallel=parallel, train=train), device, manifest, resume, init_from)
+
+
+def _model(model: ModelConfig, source: Checkpoint | None) -> ModelConfig:
+    architecture = source.info.config.model if source and model.init_from else model
+    return model.replace(**dict(architecture.explicit()))
+
+
+def _check_data_size(config: Config, manifest: Manifest, seq_len: int) -> None:
+    samples = manifest.splits["train"].samples(seq_len)
+    if samples < config.train.global_batch:
+        raise UserError(
+            f"data.path={config.data.path} has {samples} training sample(s) of {seq_len} tokens, too few for "
+            f"train.global_batch={config.train.global_batch}; use global_batch={samples} or less, a shorter "
+            "data.seq_len, or more text"
+        )
+    if config.objective.name == "causal" and seq_len < 2:
+        raise UserError("data.seq_len=1 leaves objective.name=causal nothing to predict; use data.seq_len=2")
+
+
+def differences(config: Config, saved: Config) -> dict[str, tuple[object, object]]:
+    """key -> (now, in the checkpoint)."""
+    found = {}
+    for name, section in config:
+        before: Section = getattr(saved, name)
+        for key, value in section:
+            if value != getattr(before, key):
+                found[f"{name}.{key}"] = value, getattr(before, key)
+    return found
+
+
+# With another value of these, the steps to come would not continue the steps that were taken.
+_DEFINING = ("model.", "objective.name", "run.seed", "data.seq_len", "train.global_batch")
+
+
+def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) -> None:
+    saved, run_dir = checkpoint.info, config.run.dir
+    elsewhere = f"or choose a new run.dir (model.init_from={run_dir} starts it from these weights)"
+    changed = {
+        key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)
+    }
+    if changed:
+        what = "model" if any(key.startswith("model.") for key in changed) else "run"
+        now, before = (" ".join(f"{key}={pair[side]}" for key, pair in changed.items()) for side in (0, 1))
+        raise UserError(
+            f"run.dir={run_dir} holds a different {what}: you ask for {now}; use {before}, {elsewhere}"
+        )
+    if manifest.splits["train"].digest != saved.data_digest:
+        raise UserError(
+            f"data.path={config.data.path} is not the data that run.dir={run_dir} was trained on; "
+            f"use what was prepared in {saved.config.data.path}, {elsewhere}"
+        )
+    if saved.step > config.train.steps:
+        raise UserError(
+            f"train.steps={config.train.steps}, but run.dir={run_dir} is already at step {saved.step}; "
+            f"use train.steps={saved.step} or more, or a new run.dir"
+        )

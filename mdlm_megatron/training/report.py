@@ -1,0 +1,66 @@
+"""What a run tells its user: the lines on screen, metrics.jsonl and the resolved config. Rank 0 speaks."""
+
+import math
+from pathlib import Path
+
+from mdlm_megatron.config.files import dump_config
+from mdlm_megatron.console import say
+from mdlm_megatron.inference.evaluation import Estimate
+from mdlm_megatron.stored import write_atomically
+from mdlm_megatron.training.metrics import MetricsFile
+from mdlm_megatron.training.preflight import Run, differences
+from mdlm_megatron.training.schedule import warmup_steps
+
+
+class Report:
+    def __init__(self, run: Run, parameters: int) -> None:
+        self._run = run
+        run_dir = Path(run.config.run.dir)
+        run_dir.mkdir(parents=True, exist_ok=True)
+        write_atomically(run_dir / "config.yaml", dump_config(run.config))
+        self._metrics = MetricsFile(run_dir, run.done_steps)
+        for line in _opening(run, parameters):
+            say(line)
+
+    def step(self, step: int, **figures: float) -> None:
+        self._metrics.add(step=step, **figures)
+
+    def validation(self, step: int, estimate: Estimate) -> None:
+        manifest = self._run.manifest
+        split = manifest.splits["val"]
+        bits = split.bits_per_byte(estimate.nelbo)
+        self._metrics.add(
+            step=step,
+            val_nelbo=estimate.nelbo,
+            val_stderr=estimate.stderr,
+            val_bits_per_byte=bits,
+            val_tokens=estimate.tokens,
+        )
+        baseline = split.bits_per_byte(manifest.unigram_nats or math.nan)
+        say(
+            f"step {step}: validation bound {bits:.3f} bits per byte (unigram baseline {baseline:.3f}), "
+            f"{estimate.nelbo:.4f} nats per token"
+        )
+
+
+def _opening(run: Run, parameters: int) -> list[str]:
+    config = run.config
+    train, parallel = config.train, config.parallel
+    tokens = train.steps * train.global_batch * (config.data.seq_len or 0)
+    lines = [
+        f"{config.objective.name}: {parameters:,} parameters on {run.device}, "
+        f"precision={train.precision} compile={str(train.compile).lower()} "
+        f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
+        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens "
+        f"({tokens / run.manifest.splits['train'].tokens:.2f} epochs), "
+        f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
+    ]
+    if run.init_from:
+        lines.append(f"weights and architecture from {run.init_from.path}")
+    if run.resume:
+        lines.append(f"resuming after step {run.done_steps} from {run.resume.path}")
+        changes = differences(config, run.resume.info.config).items()
+        lines += [f"  {key} changes from {before} to {now}" for key, (now, before) in changes]
+    if "val" not in run.manifest.splits:
+        lines.append("the data has no validation split, so nothing is validated")
+    return lines

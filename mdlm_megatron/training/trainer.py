@@ -1,0 +1,126 @@
+"""The training loop."""
+
+import math
+import time
+from pathlib import Path
+
+from mdlm_megatron.checkpoint.folder import CheckpointInfo, step_folder
+from mdlm_megatron.checkpoint.save import save_checkpoint
+from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.console import Progress
+from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.errors import RunError, UserError
+from mdlm_megatron.inference.evaluation import evaluate
+from mdlm_megatron.model.weights import initialize
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.parallel.world import World
+from mdlm_megatron.training.feed import feed
+from mdlm_megatron.training.optimizer import Optimizer
+from mdlm_megatron.training.preflight import Run
+from mdlm_megatron.training.report import Report
+from mdlm_megatron.training.schedule import learning_rate
+
+
+class Trainer:
+    """One rank's side of a run."""
+
+    def __init__(self, run: Run, world: World) -> None:
+        self.run, self.world, self.config = run, world, run.config
+        config, data = run.config, run.config.data
+        if len(set(world.gather(run.done_steps))) > 1:
+            raise UserError(
+                f"the ranks see different checkpoints in run.dir={config.run.dir}; use a shared folder"
+            )
+        self.data = {
+            split: Dataset(Path(data.path), split, data.seq_len or run.manifest.seq_len, data.per_document)
+            for split in run.manifest.splits
+        }
+        vocabulary = self.data["train"].vocabulary
+        self.objective = build_objective(config.objective, vocabulary)
+        chunks = build_chunks(
+            world,
+            config.model,
+            vocabulary,
+            precision=config.train.precision,
+            fused=config.train.compile is True,
+            recompute=config.train.recompute,
+            head_chunk=config.train.head_chunk,
+        )
+        if not (run.resume or run.init_from):
+            for chunk in chunks:
+                initialize(chunk, config.run.seed, config.model.init_std)
+        self.optimizer = Optimizer(world, chunks, config.optimizer)
+        if run.resume:
+            self.optimizer.resume(run.resume.path, run.done_steps)
+        elif run.init_from:
+            self.optimizer.load_weights(run.init_from.path)
+        self.pipeline = Pipeline(world, self.optimizer.wrapped)
+        self.report = Report(run, config.model.parameters(vocabulary.size)) if world.rank == 0 else None
+
+    def train(self) -> None:
+        config, last = self.config, self.config.train.steps
+        steps = range(self.run.done_steps + 1, last + 1)
+        tokens_per_step = config.train.global_batch * self.data["train"].seq_len
+
+        def is_due(every: int) -> bool:
+            return step == last or (every > 0 and step % every == 0)
+
+        clock, timed_steps = time.perf_counter(), 0
+        with Progress("training", last, "step", done=steps.start - 1, shown=self.world.rank == 0) as progress:
+            for step, batches in feed(config, self.data["train"], self.objective, self.pipeline, steps):
+                lr = learning_rate(config.optimizer, step, last)
+                self.optimizer.zero_grad()
+                totals = self.pipeline.forward_backward(batches)
+                grad_norm = self.optimizer.step(lr)
+                _check_finite("gradient norm", grad_norm, step)
+                timed_steps += 1
+                status = None
+
+                if is_due(config.log.every):
+                    loss, tokens = self.world.sum_over_replicas(totals).tolist()
+                    loss /= max(tokens, 1)
+                    _check_finite("loss", loss, step)
+                    speed = timed_steps * tokens_per_step / (time.perf_counter() - clock)
+                    status = f"loss {loss:.3f}, {speed:,.0f} tokens/s"
+                    if self.report:
+                        self.report.step(
+                            step,
+                            loss=loss,
+                            grad_norm=grad_norm,
+                            lr=lr,
+                            tokens=int(tokens),
+                            tokens_per_s=speed,
+                            world_size=self.world.size,
+                        )
+                    clock, timed_steps = time.perf_counter(), 0
+                progress.advance(status=status)
+
+                # The checkpoint comes last: once it exists, all lines of its step do.
+                paused = time.perf_counter()
+                if is_due(config.eval.every) and "val" in self.data:
+                    self._validate(step)
+                if is_due(config.checkpoint.every):
+                    self._save(step)
+                clock += time.perf_counter() - paused
+
+    def _validate(self, step: int) -> None:
+        micro_batch = self.config.train.micro_batch or 1
+        estimate = evaluate(
+            self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples
+        )
+        _check_finite("validation bound", estimate.nelbo, step)
+        if self.report:
+            self.report.validation(step, estimate)
+
+    def _save(self, step: int) -> None:
+        info = CheckpointInfo(step=step, config=self.config, data_digest=self.data["train"].info.digest)
+        folder = step_folder(Path(self.config.run.dir), step)
+        save_checkpoint(folder, info, self.optimizer.state(), Path(self.config.data.path))
+
+
+def _check_finite(what: str, value: float, step: int) -> None:
+    if not math.isfinite(value):
+        raise RunError(
+            f"the {what} is {value} at step {step}; stopped without saving, so earlier checkpoints are whole. "
+            "Resume with a lower optimizer.lr."
+        )

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Builds .venv: Python 3.12 with the versions in requirements.lock. Needs only some python3.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+uv=.bootstrap/bin/uv
+if [ ! -x "$uv" ]; then
+  python=python3
+  # Under pyenv, .python-version makes python3 fail when 3.12 is not installed.
+  "$python" -c '' 2>/dev/null || python=/usr/bin/python3
+  "$python" -m venv --clear .bootstrap
+  .bootstrap/bin/pip install --quiet uv==0.13.15
+fi
+
+# uv does not read pip's settings, and clusters often reach PyPI only through a mirror.
+mirror=${PIP_INDEX_URL:-$(.bootstrap/bin/pip config get global.index-url 2>/dev/null || true)}
+[ -z "$mirror" ] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$mirror}
+export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-600}
+
+# uv takes an installed Python 3.12, and downloads one if there is none.
+.venv/bin/python -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null ||
+  "$uv" venv --clear --python 3.12 .venv
+"$uv" pip install --python .venv --requirement requirements.lock --editable .
+
+# Proves the installation, and byte-compiles what every run imports.
+.venv/bin/python -c 'import mdlm_megatron.parallel.preload'
