@@ -40,9 +40,7 @@ class Stored(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            raise UserError(
-                f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
-            ) from None
+            raise UserError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def write_atomically(path: Path, text: str) -> None:

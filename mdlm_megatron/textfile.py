@@ -40,9 +40,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_text(path: Path) -> str:
     if path.is_file() and path.stat().st_size > MAX_CHARACTERS:
-        raise UserError(
-            f"{path} has more than {MAX_CHARACTERS:,} bytes, the limit for one document; split it"
-        )
+        raise UserError(f"{path} has more than {MAX_CHARACTERS:,} bytes, the limit for one document; split it")
     text = io.StringIO(newline="")
     text.writelines(line for _, line in read_lines(path))
     return text.getvalue()

@@ -51,6 +51,4 @@ class Checkpoint:
         if newest := cls.newest(path):
             return newest
         why = "holds no checkpoint" if path.is_dir() else "is not a folder"
-        raise UserError(
-            f"{setting}{path} {why}; use a run directory, or one of its checkpoints/step-* folders"
-        )
+        raise UserError(f"{setting}{path} {why}; use a run directory, or one of its checkpoints/step-* folders")

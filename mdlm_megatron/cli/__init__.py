@@ -11,9 +11,7 @@ _COMMANDS = {"prepare": prepare, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="mdlm", description="Masked diffusion language models on Megatron-Core."
-    )
+    parser = argparse.ArgumentParser(prog="mdlm", description="Masked diffusion language models on Megatron-Core.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

@@ -1,6 +1,7 @@
 """Reads YAML and `key=value` overrides into a typed config, and writes one back."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from mdlm_megatron.textfile import read_text
 Settings = dict[str, str | None]
 
 _NULLS = ("", "~", "null", "Null", "NULL", "None", "none")
-_KEYS = [
-    f"{section}.{key}"
-    for section, field in Config.model_fields.items()
-    for key in getattr(field.annotation, "model_fields", ())
-]
+_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d\d?")
+_FIELDS = {
+    f"{name}.{key}": field
+    for name, section in Config.model_fields.items()
+    for key, field in getattr(section.annotation, "model_fields", {}).items()
+}
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -53,7 +55,7 @@ def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
         raise UserError(f"{place}: expected sections such as `train:`, each with `key: value` lines")
     elif key in Config.model_fields and node.value == "":
         pass  # a section whose lines are all commented out
-    elif key not in _KEYS:
+    elif key not in _FIELDS:
         raise UserError(f"{place}: {_unknown(key)}")
     elif key in settings:
         raise UserError(f"{place}: {key} is set twice; remove one")
@@ -69,24 +71,28 @@ def _parse(overrides: Sequence[str]) -> Settings:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"{override!r} is not an override; write key=value, as in train.steps=100")
-        if key not in _KEYS:
+        if key not in _FIELDS:
             raise UserError(_unknown(key))
         settings[key] = _plain(key, value)
     return settings
 
 
 def _plain(key: str, value: str) -> str | None:
-    section, name = key.split(".")
-    optional = Config.model_fields[section].annotation.model_fields[name].default is None  # type: ignore[union-attr]
-    return None if optional and value in _NULLS else value
+    """An unquoted value."""
+    field = _FIELDS[key]
+    if field.default is None and value in _NULLS:
+        return None
+    if "int" in str(field.annotation) and _EXPONENT.fullmatch(value) and float(value).is_integer():
+        return str(int(float(value)))
+    return value
 
 
 def _unknown(key: str) -> str:
     name = key.rpartition(".")[2]
     nearest = (
-        difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.85)
-        or [known for known in _KEYS if known.endswith(f".{name}")]
-        or difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0)
+        difflib.get_close_matches(key.lower(), _FIELDS, n=1, cutoff=0.85)
+        or [known for known in _FIELDS if known.endswith(f".{name}")]
+        or difflib.get_close_matches(key.lower(), _FIELDS, n=1, cutoff=0)
     )
     return f"unknown setting {key}; did you mean {nearest[0]}?"
 

@@ -38,13 +38,10 @@ def _check_model(parallel: ParallelConfig, model: Architecture) -> None:
             raise UserError(f"parallel.tp={tp} does not divide model.{name}={size}; use tp={one_of(fitting)}")
     if model.layers % pp:
         raise UserError(
-            f"parallel.pp={pp} does not divide model.layers={model.layers}; "
-            f"use pp={one_of(divisors(model.layers))}"
+            f"parallel.pp={pp} does not divide model.layers={model.layers}; use pp={one_of(divisors(model.layers))}"
         )
     if chunks > 1 and pp == 1:
-        raise UserError(
-            f"parallel.interleave={chunks} needs a pipeline; use interleave=1, or raise parallel.pp"
-        )
+        raise UserError(f"parallel.interleave={chunks} needs a pipeline; use interleave=1, or raise parallel.pp")
     if model.layers // pp % chunks:
         raise UserError(
             f"parallel.interleave={chunks} does not divide the {model.layers // pp} layers of a stage "
@@ -60,8 +57,7 @@ def resolve_micro_batch(train: TrainConfig, parallel: ParallelConfig, seq_len: i
     layout = f"parallel.dp={dp}" + (f" x parallel.pp={pp} (interleaved)" if parallel.interleave > 1 else "")
     if batch % unit:
         raise UserError(
-            f"{layout} does not divide train.global_batch={batch}; "
-            f"use global_batch={unit * math.ceil(batch / unit)}"
+            f"{layout} does not divide train.global_batch={batch}; use global_batch={unit * math.ceil(batch / unit)}"
         )
     fitting = divisors(batch // unit)
     if train.micro_batch is None:

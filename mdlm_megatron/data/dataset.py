@@ -52,9 +52,7 @@ class Dataset:
         lengths = np.zeros(len(ids), np.int64)
         for row, sample in enumerate(ids):
             if sample != EMPTY:
-                found = self._tokens(
-                    sample * self.seq_len, min((sample + 1) * self.seq_len, self.info.tokens)
-                )
+                found = self._tokens(sample * self.seq_len, min((sample + 1) * self.seq_len, self.info.tokens))
                 tokens[row, : len(found)], lengths[row] = found, len(found)
         samples = Samples.of(torch.from_numpy(tokens), torch.from_numpy(lengths))
         return samples.split_at(self.vocabulary.eos_id) if self._per_document else samples

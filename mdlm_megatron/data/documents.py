@@ -55,9 +55,7 @@ class Corpus:
                 why = "is a pipe or device, and input is read twice" if given.exists() else "does not exist"
                 raise UserError(f"{given} {why}; give a text or JSON Lines file, or a folder of them")
             if given.is_file() and given.suffix.lower() in _OTHER:
-                raise UserError(
-                    f"{given}: {given.suffix} files are not read; convert it to text or JSON Lines"
-                )
+                raise UserError(f"{given}: {given.suffix} files are not read; convert it to text or JSON Lines")
             for path in self._below(given) if given.is_dir() else [given]:
                 if path.resolve() in files:
                     self.skipped["files named twice"] += 1
@@ -117,9 +115,7 @@ def checked_text(value: Any, key: str, place: str) -> str:
     if not isinstance(value, str):
         raise UserError(f"{place}: the field {key!r} holds a {type(value).__name__}, not text")
     if not value.isascii() and (half := _HALF_CHARACTER.search(value)):
-        raise UserError(
-            f"{place}: the field {key!r} holds half a character, \\u{ord(half[0]):04x}; remove it"
-        )
+        raise UserError(f"{place}: the field {key!r} holds half a character, \\u{ord(half[0]):04x}; remove it")
     return value
 
 

@@ -67,9 +67,7 @@ def _write(
     if not splits["train"].tokens:
         raise UserError(f"--val-fraction {holdout.fraction} leaves nothing to train on; use a smaller one")
     if "val" in splits and not splits["val"].tokens:
-        raise UserError(
-            f"--val-fraction {holdout.fraction} holds out no text; use a larger one, or 0 for none"
-        )
+        raise UserError(f"--val-fraction {holdout.fraction} holds out no text; use a larger one, or 0 for none")
     unigram = _unigram(writers["train"].counts, writers["val"].counts) if "val" in splits else None
     manifest = Manifest(seq_len=seq_len, splits=splits, unigram_nats=unigram)
     manifest.write(folder)

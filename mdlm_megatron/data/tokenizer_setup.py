@@ -11,21 +11,15 @@ from mdlm_megatron.errors import UserError
 from mdlm_megatron.vocabulary import Vocabulary
 
 # Tells apart tokenizers with one vocabulary but other rules. Part of the stored format: never change it.
-_PROBE = (
-    "The  QUICK brown fox's 12345 jumps,\n\n\tover na\u00efve e\u0301 \ufb01 \u6f22\u5b57 \U0001f98a dogs. "
-)
+_PROBE = "The  QUICK brown fox's 12345 jumps,\n\n\tover na\u00efve e\u0301 \ufb01 \u6f22\u5b57 \U0001f98a dogs. "
 
 
-def store_tokenizer(
-    source: str, owner: Path, mask_token: str | None = None, eos_token: str | None = None
-) -> None:
+def store_tokenizer(source: str, owner: Path, mask_token: str | None = None, eos_token: str | None = None) -> None:
     folder = owner / FOLDER
     folder.mkdir(parents=True)
     if source == "bytes":
         if mask_token or eos_token:
-            raise UserError(
-                "--tokenizer bytes has its own two markers; leave out --mask-token and --eos-token"
-            )
+            raise UserError("--tokenizer bytes has its own two markers; leave out --mask-token and --eos-token")
         ByteTokenizer.info.write(folder)
         return
 
@@ -33,9 +27,7 @@ def store_tokenizer(
     eos = eos_token or tokenizer.eos_token or tokenizer.sep_token or "<|endoftext|>"
     mask = mask_token or tokenizer.mask_token or "<|mask|>"
     if mask == eos:
-        raise UserError(
-            f"{mask!r} can't be both the mask and the end-of-text token; use --mask-token '<|mask|>'"
-        )
+        raise UserError(f"{mask!r} can't be both the mask and the end-of-text token; use --mask-token '<|mask|>'")
     known = tokenizer.get_vocab()
     tokenizer.add_special_tokens({"eos_token": eos, "mask_token": mask})
     ids = tokenizer.get_vocab()
@@ -47,9 +39,7 @@ def store_tokenizer(
     identity = json.dumps([sorted(ids.items()), vocabulary.mask_id, vocabulary.eos_id, probe])
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     tokenizer.save_pretrained(folder)
-    TokenizerInfo(kind="huggingface", source=source, fingerprint=fingerprint, vocabulary=vocabulary).write(
-        folder
-    )
+    TokenizerInfo(kind="huggingface", source=source, fingerprint=fingerprint, vocabulary=vocabulary).write(folder)
 
 
 def _open(source: str) -> Any:

@@ -16,9 +16,7 @@ _BATCH_TEXTS = 1 << 13
 class SplitWriter:
     """Each document is followed by the end-of-text token. Only the split's last sample may be short."""
 
-    def __init__(
-        self, folder: Path, tokenizer: Tokenizer, seq_len: int, shard_bytes: int = SHARD_BYTES
-    ) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, seq_len: int, shard_bytes: int = SHARD_BYTES) -> None:
         from streaming import MDSWriter
 
         self._folder, self._tokenizer, self._seq_len = folder, tokenizer, seq_len

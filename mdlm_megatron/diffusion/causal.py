@@ -23,9 +23,7 @@ class Causal:
             predicts,
             tokens=samples.tokens,
             positions=samples.positions,
-            visibility=Visibility("causal")
-            if plain
-            else Visibility.context_and_self(start, samples.positions),
+            visibility=Visibility("causal") if plain else Visibility.context_and_self(start, samples.positions),
             targets=samples.tokens.roll(-1, dims=1),
             weights=torch.ones(()),
             trainable=predicts.sum(1),

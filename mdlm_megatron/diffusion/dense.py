@@ -102,9 +102,7 @@ def _loss(
         raise ValueError(f"unknown normalize {normalize!r}; use 'masked' or 'tokens'")
     if logits.dim() != 3 or not logits.shape[:2] == targets.shape == mask_positions.shape:
         shapes = ", ".join(str(tuple(x.shape)) for x in (logits, targets, mask_positions))
-        raise ValueError(
-            f"logits, targets and mask_positions must be (B, L, V), (B, L), (B, L), not {shapes}"
-        )
+        raise ValueError(f"logits, targets and mask_positions must be (B, L, V), (B, L), (B, L), not {shapes}")
     if weights.shape not in ((len(targets),), (len(targets), 1), targets.shape):
         raise ValueError(f"loss_weights must have shape ({len(targets)},), not {tuple(weights.shape)}")
 

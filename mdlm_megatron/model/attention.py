@@ -41,9 +41,7 @@ def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kern
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
-    return F.scaled_dot_product_attention(
-        query, key, value, enable_gqa=key.shape[1] != query.shape[1], **mask
-    )
+    return F.scaled_dot_product_attention(query, key, value, enable_gqa=key.shape[1] != query.shape[1], **mask)
 
 
 class RangeAttention(torch.nn.Module):

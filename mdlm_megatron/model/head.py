@@ -23,6 +23,11 @@ class Prediction:
     entropy: Tensor | None
 
 
+def default_chunk(device: torch.device) -> int:
+    """Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows."""
+    return 4096 if device.type == "cuda" else 512
+
+
 def weighted_cross_entropy(weights: Tensor) -> RowLoss:
     return lambda logp, rows: -weights[rows] * logp
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.attention import AttentionPlan, choose_kernel
-from mdlm_megatron.model.head import Prediction, RowLoss, sharded_head, weighted_cross_entropy
+from mdlm_megatron.model.head import Prediction, RowLoss, default_chunk, sharded_head, weighted_cross_entropy
 from mdlm_megatron.model.rotary import Rotation
 from mdlm_megatron.model.softmax import VocabShard
 from mdlm_megatron.model.spec import block_spec, check_config
@@ -114,7 +114,7 @@ class DiffusionLM(LanguageModule):
         self.device = next(p.device for p in self.parameters() if p.dim() == 2)
         self.to(self.device)
         self.fused = self.device.type == "cuda" if fused is None else fused
-        self.head_chunk = head_chunk or (4096 if self.device.type == "cuda" else 512)
+        self.head_chunk = head_chunk or default_chunk(self.device)
         if pre_process or post_process:
             self.setup_embeddings_and_output_layer()
 
@@ -128,14 +128,10 @@ class DiffusionLM(LanguageModule):
         """
         length = batch.tokens.shape[1]
         if self.config.sequence_parallel and length % self.tp_group.size():
-            raise ValueError(
-                f"TP does not divide the length {length}; use batch.padded({self.tp_group.size()})"
-            )
+            raise ValueError(f"TP does not divide the length {length}; use batch.padded({self.tp_group.size()})")
         batch = batch.to(next(self.parameters()).device)
         plan = AttentionPlan(
-            Rotation.at(
-                batch.positions, self.architecture.head_size, self.architecture.rope_base, self.fused
-            ),
+            Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, self.fused),
             choose_kernel(batch.visibility, length, self.config.params_dtype),
         )
         hidden = self.embedding(batch.tokens, None) if self.pre_process else None
@@ -143,12 +139,8 @@ class DiffusionLM(LanguageModule):
         if not self.post_process:
             return hidden
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        rows = Rows(
-            self._select(hidden, batch), self.output_layer(tied), self.shard, self.head_chunk, self.fused
-        )
-        return (
-            readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
-        )
+        rows = Rows(self._select(hidden, batch), self.output_layer(tied), self.shard, self.head_chunk, self.fused)
+        return readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
 
     def _select(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[n, h] on every rank. In the backward pass either mapping sums the ranks' shares of the gradient."""

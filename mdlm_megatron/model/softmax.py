@@ -110,9 +110,7 @@ def _statistics(logits: Tensor, columns: Tensor, scale: float, entropy: bool) ->
     return torch.stack([peak, shifted.exp().sum(1), target, moment])
 
 
-def _gradient_(
-    logits: Tensor, columns: Tensor, peak: Tensor, log_total: Tensor, slope: Tensor, scale: float
-) -> None:
+def _gradient_(logits: Tensor, columns: Tensor, peak: Tensor, log_total: Tensor, slope: Tensor, scale: float) -> None:
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     probability = (_scaled(logits, scale) - peak[:, None] - log_total[:, None]).exp()
     logits.copy_((is_target.float() - probability) * (slope * scale)[:, None])

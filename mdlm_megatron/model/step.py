@@ -1,6 +1,6 @@
-"""The forward step that Megatron's schedules call."""
+"""What a forward step returns to Megatron's schedules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +9,17 @@ from torch import Tensor
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.head import Prediction
 
-Report = dict[str, Tensor]
+Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
 
 
-def forward_step(
-    batches: Iterator[Batch], model: torch.nn.Module
-) -> tuple[Any, Callable[[Prediction], tuple[Tensor, Tensor, Report]]]:
-    """Every tensor-parallel rank of every stage must be given the same batches."""
-    batch = next(batches)
+def forward_batch(batch: Batch, model: torch.nn.Module) -> tuple[Any, Callable[[Prediction], Loss]]:
+    """Every tensor-parallel rank of every stage must be given the same batch."""
 
-    def loss_func(prediction: Prediction) -> tuple[Tensor, Tensor, Report]:
+    def loss_func(prediction: Prediction) -> Loss:
         # Megatron divides the gradient by this count, summed over the global batch.
         tokens = batch.trainable.sum().int()
         loss = prediction.loss.detach()
-        return prediction.loss, tokens, {"lm loss": torch.stack([loss, torch.full_like(loss, int(tokens))])}
+        report = torch.stack([loss, torch.full_like(loss, int(tokens))])
+        return prediction.loss, tokens, {"lm loss": report}
 
     return model(batch), loss_func

@@ -1,6 +1,7 @@
 """Everything that lets the real Megatron-Core run without CUDA. None of it is applied when a GPU is in use."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -71,6 +72,14 @@ def _patch_tensor_methods() -> None:
         return self if caller().startswith("megatron.") else real_cuda(self, *args, **kwargs)
 
     torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign]
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each step's activations to the kernel and faulting them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)
 
 
 @cache

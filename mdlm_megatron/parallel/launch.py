@@ -37,9 +37,7 @@ def launch[T](work: Callable[..., T], size: int, device: Device, *arguments: Any
         rendezvous = f"file://{Path(folder, 'rendezvous')}"
         if size == 1:
             return _call(work, Member(0, 1, 0, rendezvous), arguments)
-        return _supervise(
-            work, [Member(rank, size, rank, rendezvous) for rank in range(size)], device, arguments
-        )
+        return _supervise(work, [Member(rank, size, rank, rendezvous) for rank in range(size)], device, arguments)
 
 
 def _call[T](work: Callable[..., T], member: Member, arguments: tuple[Any, ...]) -> T:
@@ -69,9 +67,7 @@ def _leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _supervise(
-    work: Callable[..., Any], members: list[Member], device: Device, arguments: tuple[Any, ...]
-) -> Any:
+def _supervise(work: Callable[..., Any], members: list[Member], device: Device, arguments: tuple[Any, ...]) -> Any:
     # Ranks forked from one server share its import of Megatron. CUDA does not survive a fork.
     context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
     context.set_forkserver_preload([_PRELOAD])
@@ -121,9 +117,7 @@ def _receive(receiver: Connection, rank: int, process: BaseProcess) -> Any:
         return _Failure(-1, RunError(f"rank {rank} {how}{hint}"))
 
 
-def _rank_main(
-    sender: Connection, member: Member, work: Callable[..., Any], arguments: tuple[Any, ...]
-) -> None:
+def _rank_main(sender: Connection, member: Member, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")

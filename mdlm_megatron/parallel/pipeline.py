@@ -1,6 +1,6 @@
 """This rank's part of the model, and micro-batches run through Megatron's schedules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.spec import transformer_config
-from mdlm_megatron.model.step import forward_step
+from mdlm_megatron.model.step import forward_batch
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.vocabulary import Vocabulary
 
@@ -72,13 +72,13 @@ class Pipeline:
     chunks: Sequence[torch.nn.Module]
 
     def fit(self, batch: Batch) -> Batch:
-        """Makes a batch ready to run here; cheap enough to repeat, and meant for a prefetching thread."""
+        """Pads a batch for sequence parallelism, and pins it for a GPU."""
         batch = batch.padded(self.world.layout.tp) if self.world.sequence_parallel else batch
         return batch.pinned() if self.world.device.type == "cuda" else batch
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
         """Leaves the gradient in DDP's buffers. Returns the last stage's [summed loss, trainable tokens]."""
-        reports = self._run(forward_step, batches, forward_only=False)
+        reports = self._run(forward_batch, batches, forward_only=False)
         if not reports:
             return torch.zeros(2, dtype=torch.float64, device=self.world.device)
         return torch.stack([report["lm loss"] for report in reports]).double().sum(0)
@@ -87,8 +87,8 @@ class Pipeline:
     def logp(self, batches: Sequence[Batch]) -> list[Tensor]:
         """On the last stage, each batch's log-probabilities [n]; elsewhere nothing."""
 
-        def step(stream: Iterator[Batch], model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
-            return model(next(stream)), lambda out: (out.loss, torch.tensor(0), out.logp)
+        def step(batch: Batch, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+            return model(batch), lambda out: (out.loss, torch.tensor(0), out.logp)
 
         # The interleaved schedule takes only whole rounds of micro-batches.
         spare = -len(batches) % self.world.layout.pp if len(self.chunks) > 1 else 0
@@ -100,7 +100,7 @@ class Pipeline:
                 chunk.train(not forward_only)
         samples, length = batches[0].tokens.shape
         return get_forward_backward_func()(
-            forward_step_func=step,
+            forward_step_func=lambda stream, model: step(next(stream), model),
             data_iterator=[iter(batches) for _ in self.chunks],
             model=list(self.chunks),
             num_microbatches=len(batches),

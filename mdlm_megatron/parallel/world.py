@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.parallel.cpu import adapt_megatron_to_cpu
+from mdlm_megatron.parallel.cpu import adapt_megatron_to_cpu, keep_freed_memory
 from mdlm_megatron.parallel.job import Device, Member
 
 
@@ -69,6 +69,7 @@ def join(member: Member, layout: ParallelConfig, device_type: Device) -> Iterato
     else:
         device = torch.device("cpu")
         adapt_megatron_to_cpu()
+        keep_freed_memory()
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo",
         init_method=member.rendezvous,

@@ -120,9 +120,7 @@ def _data_parallel(world: World, chunk: DiffusionLM, overlap: bool, index: int) 
         bucket_size=world.layout.bucket_size,
     )
     parameters = list(chunk.parameters())
-    config.resolve_bucket_size(
-        num_parameters=sum(map(Tensor.numel, parameters)), data_parallel_size=world.dp_size
-    )
+    config.resolve_bucket_size(num_parameters=sum(map(Tensor.numel, parameters)), data_parallel_size=world.dp_size)
     # Only the first chunk of the first stage is on the critical path, so only it gains from small buckets.
     bucketed = index == 0 and world.groups.pp.rank() == 0
     layout = DistributedOptimizer.compute_full_param_layout(

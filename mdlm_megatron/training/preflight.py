@@ -98,15 +98,11 @@ _DEFINING = ("model.", "objective.name", "run.seed", "data.seq_len", "train.glob
 def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) -> None:
     saved, run_dir = checkpoint.info, config.run.dir
     elsewhere = f"or choose a new run.dir (model.init_from={run_dir} starts it from these weights)"
-    changed = {
-        key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)
-    }
+    changed = {key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)}
     if changed:
         what = "model" if any(key.startswith("model.") for key in changed) else "run"
         now, before = (" ".join(f"{key}={pair[side]}" for key, pair in changed.items()) for side in (0, 1))
-        raise UserError(
-            f"run.dir={run_dir} holds a different {what}: you ask for {now}; use {before}, {elsewhere}"
-        )
+        raise UserError(f"run.dir={run_dir} holds a different {what}: you ask for {now}; use {before}, {elsewhere}")
     if manifest.splits["train"].digest != saved.data_digest:
         raise UserError(
             f"data.path={config.data.path} is not the data that run.dir={run_dir} was trained on; "

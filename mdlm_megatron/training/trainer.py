@@ -28,9 +28,7 @@ class Trainer:
         self.run, self.world, self.config = run, world, run.config
         config, data = run.config, run.config.data
         if len(set(world.gather(run.done_steps))) > 1:
-            raise UserError(
-                f"the ranks see different checkpoints in run.dir={config.run.dir}; use a shared folder"
-            )
+            raise UserError(f"the ranks see different checkpoints in run.dir={config.run.dir}; use a shared folder")
         self.data = {
             split: Dataset(Path(data.path), split, data.seq_len or run.manifest.seq_len, data.per_document)
             for split in run.manifest.splits
@@ -105,9 +103,7 @@ class Trainer:
 
     def _validate(self, step: int) -> None:
         micro_batch = self.config.train.micro_batch or 1
-        estimate = evaluate(
-            self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples
-        )
+        estimate = evaluate(self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples)
         _check_finite("validation bound", estimate.nelbo, step)
         if self.report:
             self.report.validation(step, estimate)

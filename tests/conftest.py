@@ -1,0 +1,61 @@
+import json
+import os
+import random
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+WORDS = ["the", "a", "mask", "token", "sees", "every", "other", "rank", "of", "loss", "is", "bound", "naïve"]
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Documents of very different lengths, so that most samples hold a boundary."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 14))) + "." for _ in range(500)]
+    path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+@pytest.fixture(scope="session")
+def data(corpus, tmp_path_factory):
+    from mdlm_megatron.data.documents import Corpus
+    from mdlm_megatron.data.prepare import prepare
+
+    out = tmp_path_factory.mktemp("data") / "bytes"
+    prepare(Corpus([corpus]), out, "bytes", 16, val_fraction=0.03, shard_bytes=4096)
+    return out
+
+
+@pytest.fixture(scope="session")
+def bpe(corpus, tmp_path_factory):
+    """A real byte-level BPE, saved as Hugging Face does. It has an end-of-text token and no mask token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["</s>", "<unused>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([json.loads(line)["text"] for line in corpus.read_text().splitlines()], trainer)
+    folder = tmp_path_factory.mktemp("bpe")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+    return folder

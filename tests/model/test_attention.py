@@ -1,0 +1,98 @@
+"""The range kernels against dense float64 attention."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mdlm_megatron.diffusion.visibility import Visibility
+from mdlm_megatron.model.attention import choose_kernel
+from mdlm_megatron.model.flex_attention import BLOCK, block_mask, flex_kernel
+from mdlm_megatron.model.tiled_attention import tiled_kernel
+from tests import reference
+
+
+def random_ranges(seed, length, reach=None):
+    """Contexts anywhere, some empty; own ranges of up to three keys."""
+    random = torch.Generator().manual_seed(seed)
+    a, b, c = torch.randint(length + 1, (3, 2, length), generator=random)
+    row = torch.arange(length)
+    if reach:  # banded, so that whole blocks are visible and others are not
+        a, b = (row - reach).clamp(min=0).expand(2, -1), row // 100 * 100
+    return Visibility.of(a, b, row, (row + 1 + c % 3).clamp(max=length)).ranges
+
+
+def check(kernel, ranges, device="cpu", dtype=torch.float32, tolerance=1e-5, backward=True):
+    length = ranges.shape[1]
+    random = torch.Generator().manual_seed(0)
+    *inputs, slope = (torch.randn(2, heads, length, 16, generator=random).to(dtype) for heads in (4, 2, 2, 4))
+    exact = [x.double().requires_grad_() for x in inputs]
+    ours = [x.to(device).requires_grad_(backward) for x in inputs]
+    expected, out = reference.attention(*exact, reference.dense_ranges(ranges, length)), kernel(*ours)
+    pairs = [(out, expected)]
+    if backward:
+        out.backward(slope.to(device))
+        expected.backward(slope.double())
+        pairs += [(x.grad, y.grad) for x, y in zip(ours, exact, strict=True)]
+    for x, y in pairs:
+        torch.testing.assert_close(x.cpu().double(), y, rtol=tolerance, atol=tolerance)
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.integers(1, 17))
+def test_tiles(seed, length, size):
+    ranges = random_ranges(seed, length)
+    check(tiled_kernel(ranges, size), ranges)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize("length", [50, 700])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_chosen_kernel(device, length, dtype, tolerance):
+    ranges = random_ranges(0, length, reach=400)
+    check(
+        choose_kernel(Visibility("ranges", ranges.to(device)), length, dtype),
+        ranges,
+        device,
+        dtype,
+        tolerance,
+    )
+
+
+def test_what_tiles_keep_for_the_backward_pass_is_linear_in_the_length():
+    def kept(length):
+        sizes = []
+        x = torch.zeros(2, 1, length, 16, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+            tiled_kernel(random_ranges(0, length))(x, x, x)
+        return sum(sizes)
+
+    assert kept(2048) == 4 * kept(512)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 1000), st.integers(1, 700), st.sampled_from([None, 30, 400]))
+def test_flex_blocks_and_mask_give_the_dense_definition(seed, length, reach):
+    ranges = random_ranges(seed, length, reach)
+    mask, expected = block_mask(ranges, length), reference.dense_ranges(ranges, length)
+    index = torch.arange(length)
+    inside = mask.mask_mod(torch.arange(2)[:, None, None], 0, index[:, None], index)
+
+    def listed(counts, blocks):
+        chosen = torch.arange(blocks.shape[-1]) < counts[..., None]
+        by_block = torch.zeros_like(chosen).scatter(-1, blocks.long(), chosen)[:, 0]
+        return by_block[:, index // BLOCK][:, :, index // BLOCK]
+
+    partial, full = (
+        listed(mask.kv_num_blocks, mask.kv_indices),
+        listed(mask.full_kv_num_blocks, mask.full_kv_indices),
+    )
+    assert not (partial & full).any()
+    assert torch.equal(full | (partial & inside), expected)
+    for first, second in ((i, j) for i in range(0, length, BLOCK) for j in range(0, length, BLOCK)):
+        block = (slice(None), slice(first, first + BLOCK), slice(second, second + BLOCK))
+        assert torch.equal((partial | full)[block].any((1, 2)), expected[block].any((1, 2)))
+
+
+def test_compiled_flex_attention_forward_on_a_cpu():
+    ranges = random_ranges(0, 600, reach=400)
+    check(flex_kernel(ranges, 600), ranges, backward=False)

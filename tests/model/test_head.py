@@ -1,0 +1,150 @@
+"""The sharded head against dense float64 cross-entropy."""
+
+import itertools
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mdlm_megatron.model.head import chunks, sharded_head, weighted_cross_entropy
+from mdlm_megatron.model.softmax import VocabShard
+from tests.ranks import on_ranks
+from tests.reference import log_probabilities
+
+WIDTH = 16  # columns in all, so TP2 cuts between 7 and 8
+
+
+@dataclass(frozen=True)
+class Case:
+    size: int = 13
+    mask_id: int = 12
+    targets: tuple = (0, 7, 8, 11, 7, 3, 8)
+    chunk: int = 3
+    temperature: float = 1.0
+    spread: float = 1.0
+    squared: bool = False
+
+
+CASES = [
+    Case(),  # TP2 does not divide 13, and the targets lie on both edges of both shards
+    Case(size=16, mask_id=0, targets=(15, 1, 7, 8)),
+    Case(mask_id=8, targets=(7, 9, 12)),
+    Case(mask_id=7, targets=(6, 8, 12)),
+    Case(size=5, mask_id=2, targets=(0, 4, 3)),  # rank 1 holds only padding
+    Case(size=9, mask_id=8, targets=(0, 7)),  # rank 1 holds only the mask token and padding
+    Case(targets=()),
+    Case(targets=(8,)),
+    Case(chunk=1),
+    Case(chunk=100),
+    Case(spread=40),
+    Case(temperature=0.7, squared=True),
+]
+
+
+def check(case, device, group=None, fused=False, dtype=torch.float32, tolerance=2e-5):
+    rank, tp = (group.rank(), group.size()) if group else (0, 1)
+    random = torch.Generator().manual_seed(len(case.targets))
+    targets = torch.tensor(case.targets, dtype=torch.long)
+    hidden = (torch.randn(len(targets), 8, generator=random) * case.spread).to(dtype).double().requires_grad_()
+    # The padding rows are not zero, so leaving them in would show.
+    weight = (torch.randn(WIDTH, 8, generator=random) / 2).to(dtype).double().requires_grad_()
+    weights = torch.rand(len(targets), generator=random) * 5
+
+    distribution = log_probabilities(hidden @ weight[: case.size].T / case.temperature, case.mask_id)
+    logp = distribution[torch.arange(len(targets)), targets]
+    loss = (weights * logp**2).sum() if case.squared else -(weights * logp).sum()
+    (0.5 * loss).backward()
+
+    own = slice(rank * WIDTH // tp, (rank + 1) * WIDTH // tp)
+    our_hidden, our_weight = (x.detach().to(device, dtype).requires_grad_() for x in (hidden, weight[own]))
+    on_device = weights.to(device)
+    arguments = (
+        our_hidden,
+        our_weight,
+        targets.to(device),
+        VocabShard(case.size, case.mask_id, own.start, group),
+        (lambda x, rows: on_device[rows] * x**2) if case.squared else weighted_cross_entropy(on_device),
+    )
+    options = {"chunk": case.chunk, "temperature": case.temperature, "fused": fused}
+    prediction = sharded_head(*arguments, entropy=True, **options)
+    (0.5 * prediction.loss).backward()
+    if group:
+        dist.all_reduce(our_hidden.grad, group=group)
+    with torch.no_grad():
+        scored = sharded_head(*arguments, entropy=True, **options)
+
+    assert prediction.loss.dtype == prediction.logp.dtype == torch.float32
+    for ours, expected in (
+        (prediction.loss, loss),
+        (scored.loss, loss),
+        (prediction.logp, logp),
+        (prediction.entropy, torch.special.entr(distribution.exp()).sum(1)),
+        (our_hidden.grad, hidden.grad),
+        (our_weight.grad, weight.grad[own]),
+    ):
+        scale = max(1, expected.abs().max().item()) if expected.numel() else 1
+        torch.testing.assert_close(
+            ours.cpu().double(), expected, rtol=0, atol=tolerance * scale, msg=lambda m: f"{case}: {m}"
+        )
+
+
+def check_all(world, cases, fused):
+    for case in cases:
+        check(case, world.device, world.groups.tp, fused)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_loss_and_gradients_equal_dense_float64(tp):
+    on_ranks(check_all, CASES, False, tp=tp)
+
+
+def test_the_compiled_kernels_do_too():
+    on_ranks(check_all, CASES, True, tp=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
+def test_on_a_gpu(fused):
+    torch._dynamo.reset()
+    for case in CASES:
+        check(case, "cuda", fused=fused)
+    check(Case(), "cuda", fused=fused, dtype=torch.bfloat16, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_bf16_is_as_close_as_its_logits_allow_however_many_chunks(fused):
+    check(Case(targets=(3,) * 1000, chunk=2), "cpu", fused=fused, dtype=torch.bfloat16, tolerance=1e-2)
+
+
+def test_a_changing_number_of_rows_does_not_recompile():
+    torch._dynamo.reset()
+    check(Case(), "cpu", fused=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (0, 1, 2, 8, 16, 33):
+            check(Case(targets=(1,) * rows, chunk=16), "cpu", fused=True)
+
+
+@given(st.data(), st.integers(2, WIDTH), st.integers(1, 9), st.floats(0.2, 3))
+def test_random_cases(data, size, chunk, temperature):
+    mask_id = data.draw(st.integers(0, size - 1))
+    targets = data.draw(st.lists(st.sampled_from([i for i in range(size) if i != mask_id]), max_size=12))
+    check(Case(size, mask_id, tuple(targets), chunk, temperature), "cpu")
+
+
+@given(st.integers(0, 500), st.integers(1, 60))
+def test_chunks_cover_the_rows_longest_first(rows, limit):
+    parts = [range(rows)[part] for part in chunks(rows, limit)]
+    assert list(itertools.chain(*parts)) == list(range(rows))
+    assert all(0 < len(part) <= len(parts[0]) <= limit for part in parts)
+
+
+def test_a_second_backward_pass_is_refused_not_wrong():
+    hidden, weight = torch.ones(2, 4, requires_grad=True), torch.ones(8, 4)
+    row_loss = weighted_cross_entropy(torch.ones(2))
+    loss = sharded_head(hidden, weight, torch.tensor([0, 1]), VocabShard(8, 7), row_loss).loss
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="only once"):
+        loss.backward()

@@ -1,0 +1,42 @@
+"""Prints docs/configuration.md from the types in mdlm_megatron/config/schema.py."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mdlm_megatron.config.schema import Config
+
+_HEAD = """# Configuration
+
+<!-- Written by tools/config_reference.py from mdlm_megatron/config/schema.py. -->
+
+A config is a YAML file of sections, and `key=value` after it on the command line overrides any setting:
+`mdlm train configs/tiny.yaml train.steps=200 parallel.dp=2`. Numbers may be written `3e-4` or `1_000`, and `null`
+returns an optional setting to its default. Relative paths start from the working directory. An unknown or repeated
+key is refused.
+"""
+
+
+def _values(schema: dict[str, Any]) -> Iterator[str]:
+    for option in schema.get("anyOf", [schema]):
+        if "enum" in option or "const" in option:
+            yield from (f"`{value}`" for value in option.get("enum") or [option["const"]])
+        elif option["type"] != "null":
+            yield {"string": "path", "boolean": "`true`, `false`", "array": "list"}.get(option["type"], option["type"])
+
+
+def reference() -> str:
+    lines = [_HEAD]
+    schema = Config.model_json_schema()
+    for section, entry in schema["properties"].items():
+        lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
+        for key, setting in schema["$defs"][entry["$ref"].rpartition("/")[2]]["properties"].items():
+            default = "`" + json.dumps(setting["default"]).strip('"') + "`" if "default" in setting else "required"
+            meaning = " ".join(setting["description"].split())
+            lines.append(f"| `{section}.{key}` | {', '.join(_values(setting))} | {default} | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
