@@ -16,6 +16,8 @@ from mdlm_megatron.textfile import read_text
 # Values stay text until the schema types them. YAML's own guesses make `3e-4` a string and `010` eight.
 Settings = dict[str, str | None]
 
+RESOLVED_HEADER = "# Written by mdlm train, with every default filled in.\n"
+
 _NULLS = ("", "~", "null", "Null", "NULL", "None", "none")
 _EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d\d?")
 _FIELDS = {
@@ -30,7 +32,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    return RESOLVED_HEADER + yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
 
 
 def _read(path: Path) -> Settings:

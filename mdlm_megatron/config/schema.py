@@ -96,7 +96,7 @@ class Architecture(Section):
         """With the defaults worked out, so that equal models compare equal."""
         fields = {name: getattr(self, name) for name in Architecture.model_fields}
         derived = {"kv_heads": self.groups, "head_dim": self.head_size, "ffn_hidden": self.ffn_size}
-        return Architecture(**fields | derived)
+        return Architecture.model_validate(fields | derived)
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

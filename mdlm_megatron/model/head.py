@@ -119,7 +119,7 @@ class _Head(torch.autograd.Function):
         return losses.sum(), logp, entropy
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError("the head's gradients are scaled in place, so backward can run only once")
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None

@@ -111,10 +111,9 @@ class DiffusionLM(LanguageModule):
                 tp_group=groups.tp,
                 pg_collection=groups,
             )
-        self.device = next(p.device for p in self.parameters() if p.dim() == 2)
-        self.to(self.device)
-        self.fused = self.device.type == "cuda" if fused is None else fused
-        self.head_chunk = head_chunk or default_chunk(self.device)
+        # Megatron has put the matrices on this rank's device, but not the norms.
+        self.to(next(p.device for p in self.parameters() if p.dim() == 2))
+        self._fused, self._head_chunk = fused, head_chunk
         if pre_process or post_process:
             self.setup_embeddings_and_output_layer()
 
@@ -129,9 +128,11 @@ class DiffusionLM(LanguageModule):
         length = batch.tokens.shape[1]
         if self.config.sequence_parallel and length % self.tp_group.size():
             raise ValueError(f"TP does not divide the length {length}; use batch.padded({self.tp_group.size()})")
-        batch = batch.to(next(self.parameters()).device)
+        device = next(self.parameters()).device
+        fused = device.type == "cuda" if self._fused is None else self._fused
+        batch = batch.to(device)
         plan = AttentionPlan(
-            Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, self.fused),
+            Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, fused),
             choose_kernel(batch.visibility, length, self.config.params_dtype),
         )
         hidden = self.embedding(batch.tokens, None) if self.pre_process else None
@@ -139,7 +140,8 @@ class DiffusionLM(LanguageModule):
         if not self.post_process:
             return hidden
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        rows = Rows(self._select(hidden, batch), self.output_layer(tied), self.shard, self.head_chunk, self.fused)
+        chunk = self._head_chunk or default_chunk(device)
+        rows = Rows(self._select(hidden, batch), self.output_layer(tied), self.shard, chunk, fused)
         return readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
 
     def _select(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -75,7 +75,7 @@ class _TiledAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value, out, *log_sums = ctx.saved_tensors
         grad_query = torch.empty_like(query)
         wide = torch.promote_types(key.dtype, torch.float32)

@@ -71,7 +71,7 @@ def _patch_tensor_methods() -> None:
     def cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self if caller().startswith("megatron.") else real_cuda(self, *args, **kwargs)
 
-    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign]
+    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign, assignment]
 
 
 def keep_freed_memory() -> None:

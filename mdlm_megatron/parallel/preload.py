@@ -9,6 +9,8 @@ _NOTICES = (
     "absl.logging is not installed",
     "MimoModelConfig is experimental",
     "full scope is deprecated",
+    "The argument order of load has been changed",
+    "torch.distributed is disabled, unavailable or uninitialized, assuming the intent is to load",
     r"`torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
 )
 

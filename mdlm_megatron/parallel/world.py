@@ -1,7 +1,6 @@
 """Joins the job and builds Megatron's process groups: gloo on a CPU, NCCL on a GPU."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -61,9 +60,6 @@ class World:
 @contextlib.contextmanager
 def join(member: Member, layout: ParallelConfig, device_type: Device) -> Iterator[World]:
     if device_type == "cuda":
-        if layout.tp > 1:
-            # Megatron's TP overlap relies on kernels starting in launch order. CUDA reads this once.
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         device = _own_gpu(member)
         torch.cuda.set_device(device)
     else:

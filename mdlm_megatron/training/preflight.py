@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.checkpoint.folder import Checkpoint, CheckpointInfo
+from mdlm_megatron.config.files import RESOLVED_HEADER
 from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel, world_size
 from mdlm_megatron.config.schema import Config, ModelConfig, Section
 from mdlm_megatron.data.manifest import Manifest
@@ -31,8 +32,7 @@ def preflight(config: Config) -> Run:
     run_dir, data_dir = Path(config.run.dir), Path(config.data.path)
     if config.train.precision == "fp8":
         raise UserError("train.precision=fp8 is not available yet; use train.precision=bf16")
-    if run_dir.exists() and not run_dir.is_dir():
-        raise UserError(f"run.dir={run_dir} is a file; use a folder")
+    _check_run_dir(run_dir)
     manifest = Manifest.find(data_dir)
     seq_len = config.data.seq_len or manifest.seq_len
     config = config.replace(data=config.data.replace(seq_len=seq_len))
@@ -61,6 +61,18 @@ def preflight(config: Config) -> Run:
         compile=on_gpu if train.compile == "auto" else train.compile,
     )
     return Run(config.replace(parallel=parallel, train=train), device, manifest, resume, init_from)
+
+
+def _check_run_dir(run_dir: Path) -> None:
+    if run_dir.exists() and not run_dir.is_dir():
+        raise UserError(f"run.dir={run_dir} is a file; use a folder")
+    if (run_dir / CheckpointInfo.FILE).exists():
+        raise UserError(f"run.dir={run_dir} is a checkpoint; use its run's folder, or model.init_from={run_dir}")
+    saved, metrics = run_dir / "config.yaml", run_dir / "metrics.jsonl"
+    ours = saved.is_file() and saved.read_bytes().startswith(RESOLVED_HEADER.encode())
+    for path in (saved, metrics) if not Checkpoint.newest(run_dir) else (saved,):
+        if path.exists() and not ours:
+            raise UserError(f"the run would overwrite {path}, which no run wrote; move it, or choose another run.dir")
 
 
 def _model(model: ModelConfig, source: Checkpoint | None) -> ModelConfig:

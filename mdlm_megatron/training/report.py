@@ -61,6 +61,8 @@ def _opening(run: Run, parameters: int) -> list[str]:
         lines.append(f"resuming after step {run.done_steps} from {run.resume.path}")
         changes = differences(config, run.resume.info.config).items()
         lines += [f"  {key} changes from {before} to {now}" for key, (now, before) in changes]
+    if config.data.per_document:
+        lines.append("attention is per document, so the bound takes the documents' lengths as known")
     if "val" not in run.manifest.splits:
         lines.append("the data has no validation split, so nothing is validated")
     return lines

@@ -95,6 +95,12 @@ def test_a_run_directory_that_holds_something_else(refused, data, trained, overr
     assert contents(trained) == before
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_users_own_file_is_not_overwritten(refused, data, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    refused(data, tmp_path, [], f"would overwrite {tmp_path / name}")
+
+
 def test_another_tokenizer_or_other_data(refused, corpus, bpe, trained, tmp_path):
     prepare(Corpus([corpus]), tmp_path / "bpe", str(bpe), 16)
     refused(tmp_path / "bpe", trained, [], "tokenizer", "prepare the data with --tokenizer bytes")

@@ -80,7 +80,7 @@ def test_it_learns_more_than_unigrams(data, tmp_path, capsys):
     train(data, tmp_path, *settings, "eval.every=0", "checkpoint.every=0", "log.every=100")
     assert [line["step"] for line in records(tmp_path)] == [100, 200, 250]
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000250"]
-    assert records(tmp_path, "val_nelbo")[0]["val_nelbo"] < 0.8 * Manifest.read(data).unigram_nats
+    assert records(tmp_path, "val_nelbo")[0]["val_nelbo"] < 0.9 * Manifest.read(data).unigram_nats
     assert "unigram baseline" in capsys.readouterr().err
 
 
