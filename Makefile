@@ -12,6 +12,7 @@ $(READY): pyproject.toml requirements.lock tools/install.sh
 
 quickstart: $(READY) $(QUICKSTART)/data/dataset.json
 	$(BIN)/mdlm train configs/tiny.yaml
+	$(BIN)/mdlm sample $(QUICKSTART)/mdlm --prompt 'Return the ' --length 52 --block-size 8 --temperature 0.7 --plain
 
 $(QUICKSTART)/data/dataset.json: | $(READY)
 	$(BIN)/python tools/stdlib_corpus.py $(QUICKSTART)/corpus.jsonl

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mdlm_megatron.diffusion.dense import mdlm_loss, mdlm_masked_forward_process, mdlm_rb_loss
+    from mdlm_megatron.inference.api import load
 
-__all__ = ["mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
+__all__ = ["load", "mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "load": "inference.api",
     "mdlm_loss": "diffusion.dense",
     "mdlm_masked_forward_process": "diffusion.dense",
     "mdlm_rb_loss": "diffusion.dense",

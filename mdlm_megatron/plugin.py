@@ -1,7 +1,10 @@
 """What a Megatron training script of one's own needs. See docs/plugin.md."""
 
 from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.diffusion.any_order import AnyOrder
 from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.block import Block
+from mdlm_megatron.diffusion.block_sizes import BlockSizes
 from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.noise import Noise
@@ -16,8 +19,11 @@ from mdlm_megatron.vocabulary import Vocabulary
 
 __all__ = [
     "MDLM",
+    "AnyOrder",
     "Architecture",
     "Batch",
+    "Block",
+    "BlockSizes",
     "Causal",
     "DiffusionLM",
     "Draw",

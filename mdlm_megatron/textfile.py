@@ -29,7 +29,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             while line := text.readline(MAX_CHARACTERS + 1):
                 number += 1
-                _check(line, f"{path}:{number}")
+                _check(line, f"{path}, line {number}")
                 # Files that were joined with `cat` have a byte-order mark on later lines too.
                 yield number, line.removeprefix("\ufeff")
     except UnicodeError as error:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from torch.distributed import checkpoint
 from mdlm_megatron.cli import main
 
 CONFIG = Path(__file__).with_name("small.yaml")
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"),
+    *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "mdlm_megatron"),
+]
 
 
 def command(data, run_dir, *overrides):

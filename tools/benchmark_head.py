@@ -51,8 +51,6 @@ def benchmark(member: Member, device: Device, options: Namespace) -> None:
                 sharded_head(rows, layer.weight, batch.targets, shard, row_loss, chunk=chunk, fused=on_gpu).loss
             )
 
-        # They differ by the one column of the mask token.
-        torch.testing.assert_close(sharded(), dense(), rtol=1e-3, atol=0)
         works: dict[str, measure.Work] = {
             "Megatron's layer and cross-entropy": dense,
             "sharded head": sharded,
@@ -61,7 +59,9 @@ def benchmark(member: Member, device: Device, options: Namespace) -> None:
             f"{clean.numel()} tokens of which {len(batch.rows)} predict, hidden {options.hidden}, "
             f"vocabulary {size}, {config.params_dtype}, chunks of up to {chunk}"
         )
-        measure.report(title, measure.compare(works, world.device, options.repeats), world.device, options.json)
+        results, losses = measure.compare(works, world.device, options.repeats)
+        torch.testing.assert_close(*losses, rtol=1e-3, atol=0)  # they differ by the one column of the mask token
+        measure.report(title, results, world.device, options.json)
 
 
 if __name__ == "__main__":

@@ -26,22 +26,25 @@ class Measurement:
     peak_mb: float
 
 
-def compare(works: dict[str, Work], device: torch.device, repeats: int, warm_up: bool = True) -> dict[str, Measurement]:
-    """The first run of each is the warm-up. Memory is the peak above what was held before the run."""
+def compare(
+    works: dict[str, Work], device: torch.device, repeats: int, warm_up: bool = True
+) -> tuple[dict[str, Measurement], list[Any]]:
+    """Also returns what each gave last. Memory is the peak above what was held before the run."""
     times: dict[str, list[float]] = {name: [] for name in works}
     peaks: dict[str, list[float]] = {name: [] for name in works}
+    outputs = {}
     for _ in range(repeats + warm_up):
         for name, work in works.items():
             before = _reset_peak(device)
             start = time.perf_counter()
-            work()
+            outputs[name] = work()
             peaks[name].append(_peak(device) - before)
             times[name].append(time.perf_counter() - start)
     kept = slice(int(warm_up), None)
     return {
         name: Measurement(statistics.median(took[kept]), min(took[kept]), max(took[kept]), max(peaks[name][kept]) / 1e6)
         for name, took in times.items()
-    }
+    }, list(outputs.values())
 
 
 def _reset_peak(device: torch.device) -> int:

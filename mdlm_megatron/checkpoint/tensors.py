@@ -17,7 +17,7 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShard
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.weights import Piece, pieces
 
@@ -60,7 +60,7 @@ def save_tensors(held: Iterable[Held], folder: Path) -> None:
     try:
         dist_checkpointing.save(_sharded(held), str(folder), validate_access_integrity=False)
     except CheckpointException as error:  # not an Exception, and raised on every rank
-        raise OSError(f"cannot write {folder}: {_cause(error)}") from error
+        raise RunError(f"cannot write {folder}; earlier checkpoints are whole. {_cause(error)}") from None
 
 
 @torch.no_grad()

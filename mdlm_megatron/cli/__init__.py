@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mdlm_megatron.cli import prepare, train
+from mdlm_megatron.cli import evaluate, prepare, sample, score, train
 from mdlm_megatron.errors import RunError, UserError
 
-_COMMANDS = {"prepare": prepare, "train": train}
+_COMMANDS = {"prepare": prepare, "train": train, "eval": evaluate, "sample": sample, "score": score}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,8 +25,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         _COMMANDS[arguments.command].run(arguments)
     except (UserError, RunError, OSError) as error:
         print(f"mdlm: {error}", file=sys.stderr)
-        return 1 if isinstance(error, RunError) else 2
+        return _fail(1 if isinstance(error, RunError) else 2)
     except KeyboardInterrupt:
         print("mdlm: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _fail(status: int) -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
+        from mdlm_megatron.parallel.launch import leave
+
+        leave(status)
+    return status

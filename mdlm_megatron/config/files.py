@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from mdlm_megatron.config.schema import Config, Section
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.textfile import read_text
 
 # Values stay text until the schema types them. YAML's own guesses make `3e-4` a string and `010` eight.
@@ -31,8 +31,16 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return _typed(Config, _read(Path(path)) | _parse(overrides))
 
 
+def read_overrides(overrides: Sequence[str], allowed: Sequence[str]) -> dict[str, str | None]:
+    """For commands that take only some of the settings."""
+    settings = _parse(overrides)
+    if others := [key for key in settings if key not in allowed]:
+        raise UserError(f"{others[0]} can't be set for this command; it takes {one_of(allowed)}")
+    return settings
+
+
 def dump_config(config: Config) -> str:
-    return RESOLVED_HEADER + yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    return RESOLVED_HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def _read(path: Path) -> Settings:
@@ -40,7 +48,7 @@ def _read(path: Path) -> Settings:
         root = yaml.compose(read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}:{mark.line + 1}" if mark else str(path)
+        place = f"{path}, line {mark.line + 1}" if mark else str(path)
         raise UserError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
     settings: Settings = {}
     if root is not None:
@@ -49,7 +57,7 @@ def _read(path: Path) -> Settings:
 
 
 def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
-    place = f"{path}:{node.start_mark.line + 1}"
+    place = f"{path}, line {node.start_mark.line + 1}"
     if isinstance(node, yaml.MappingNode) and "." not in key:
         for name, value in node.value:
             _flatten(value, f"{key}.{name.value}".removeprefix("."), settings, path)
@@ -63,6 +71,8 @@ def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
         raise UserError(f"{place}: {key} is set twice; remove one")
     elif isinstance(node, yaml.ScalarNode):
         settings[key] = node.value if node.style else _plain(key, node.value)
+    elif "tuple" in str(_FIELDS[key].annotation) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        settings[key] = ",".join(item.value for item in node.value)
     else:
         raise UserError(f"{place}: {key} takes a single value")
 
@@ -107,13 +117,14 @@ def _typed[T: Section](schema: type[T], settings: Settings) -> T:
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(explain(error)) from None
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError, depth: int = 2) -> str:
+    """`depth` is how many parts a setting's name has."""
     problems: dict[str, str] = {}
     for problem in error.errors():
-        key = ".".join(map(str, problem["loc"][:2]))
+        key = ".".join(map(str, problem["loc"][:depth]))
         wanted = problem["msg"].removeprefix("Input should be ").split(", unable")[0]
         if problem["type"] == "value_error":
             problems[key] = wanted.removeprefix("Value error, ")

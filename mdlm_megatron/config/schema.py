@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -18,6 +19,14 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=0)]
 PathText = Annotated[str, Field(min_length=1)]
+Order = Literal["confidence", "entropy", "margin", "left_to_right", "random", "ancestral"]
+BlockSize = PositiveInt | Literal["all"]
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[] ").split(",")]
+    return [value] if isinstance(value, int) else value
 
 
 class Section(BaseModel):
@@ -125,7 +134,7 @@ class ModelConfig(Architecture):
 
 
 class ObjectiveConfig(Section):
-    name: Literal["mdlm", "causal"] = "mdlm"
+    name: Literal["mdlm", "any_order", "block", "causal"] = "mdlm"
     """What the model learns."""
     estimator: Literal["exact_count", "bernoulli"] = "exact_count"
     """How masks are drawn. Both are unbiased; `exact_count` varies less."""
@@ -133,6 +142,19 @@ class ObjectiveConfig(Section):
     """Limits the weight `1/t`. A training heuristic: validation ignores it."""
     normalize: Literal["tokens", "masked"] = "tokens"
     """`masked` divides each sample by its masked count. A training heuristic: validation ignores it."""
+    block_size: Annotated[tuple[BlockSize, ...], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    """A number, `all` for the whole sequence, or a list from which each sample draws; validation uses the first.
+    Default: `all` for `any_order`, 32 for `block`."""
+    prompt_share: Share = 0.0
+    """The share of samples in which a random prefix is given text, as a prompt is in decoding."""
+    ar_weight: NonNegativeFloat = 0.0
+    """For `block`: the weight of a next-token loss on the clean stream, which then is causal token by token."""
+
+    @property
+    def block_sizes(self) -> tuple[int | None, ...]:
+        """None is the whole sequence."""
+        sizes = self.block_size or ((32,) if self.name == "block" else ("all",))
+        return tuple(size if isinstance(size, int) else None for size in sizes)
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -146,7 +168,9 @@ class ObjectiveConfig(Section):
         return self
 
 
-_OPTIONS = {"mdlm": ("estimator", "max_weight", "normalize"), "causal": ()}
+_NOISE = ("estimator", "max_weight", "normalize")
+_BLOCKS = ("block_size", "prompt_share")
+_OPTIONS = {"mdlm": _NOISE, "any_order": _BLOCKS, "block": (*_NOISE, *_BLOCKS, "ar_weight"), "causal": ()}
 
 
 class TrainConfig(Section):
@@ -225,6 +249,21 @@ class LogConfig(Section):
     """Steps between lines of `metrics.jsonl`. The last step always has one."""
 
 
+class SampleConfig(Section):
+    """Stored with each checkpoint, as the defaults of `mdlm sample` and `mdlm score`."""
+
+    order: Order | None = None
+    """How the positions of a decoding step are selected. Default: `confidence`, or `left_to_right` for `causal`."""
+    tokens_per_step: PositiveInt = 1
+    """Positions filled per decoding step."""
+    block_size: BlockSize | None = None
+    """Decoding finishes one block before it begins the next. Default: the block size of validation."""
+    temperature: NonNegativeFloat = 1.0
+    """0 always takes the likeliest token."""
+    ties: Literal["isolated", "ordered"] = "isolated"
+    """In any-order decoding: whether a token sees those of its own step that are to its left."""
+
+
 class Config(Section):
     run: RunConfig
     data: DataConfig
@@ -236,3 +275,4 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    sample: SampleConfig = SampleConfig()

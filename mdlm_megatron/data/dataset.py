@@ -12,8 +12,6 @@ from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
 from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.errors import UserError
 
-EMPTY = -1  # the id of a sample that only fills a micro-batch
-
 
 class Dataset:
     """A split is one stream of tokens, and sample i is its i-th stretch of `seq_len`."""
@@ -51,9 +49,8 @@ class Dataset:
         tokens = np.full((len(ids), self.seq_len), self.vocabulary.eos_id, np.int64)
         lengths = np.zeros(len(ids), np.int64)
         for row, sample in enumerate(ids):
-            if sample != EMPTY:
-                found = self._tokens(sample * self.seq_len, min((sample + 1) * self.seq_len, self.info.tokens))
-                tokens[row, : len(found)], lengths[row] = found, len(found)
+            found = self._tokens(sample * self.seq_len, min((sample + 1) * self.seq_len, self.info.tokens))
+            tokens[row, : len(found)], lengths[row] = found, len(found)
         samples = Samples.of(torch.from_numpy(tokens), torch.from_numpy(lengths))
         return samples.split_at(self.vocabulary.eos_id) if self._per_document else samples
 

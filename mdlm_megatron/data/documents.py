@@ -1,15 +1,13 @@
 """Reads documents: a text file is one, and so is each line of a JSON Lines file."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from mdlm_megatron.data.records import checked_text, find_field, read_records
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.textfile import read_lines, read_text
+from mdlm_megatron.textfile import read_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TEXT = (".txt", ".text", ".md", ".rst")
@@ -28,7 +26,6 @@ _OTHER = (
     ".pdf",
     ".docx",
 )
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -75,48 +72,11 @@ class Corpus:
                 self.skipped[f"files of type '{path.suffix}'"] += 1
 
     def _records(self, path: Path) -> Iterator[str | None]:
-        for number, line in read_lines(path):
-            if line.strip():
-                place = f"{path}:{number}"
-                yield self._text(parse_record(line, place), place)
-
-    def _text(self, record: dict[str, Any], place: str) -> str | None:
-        key = self.text_key
-        if key not in record:
-            alike = [name for name in record if name.strip().lower() == key.lower()]
-            if len(alike) != 1:
+        for place, record in read_records(path):
+            if not (key := find_field(record, self.text_key)):
                 fields = ", ".join(map(repr, record)) or "none"
-                raise UserError(f"{place}: no field {key!r}; choose one with --text-key (fields: {fields})")
-            key = alike[0]
-        return None if record[key] is None else checked_text(record[key], key, place)
-
-
-def parse_record(line: str, place: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-            raise UserError(f"{place}: the field {name!r} appears twice")
-        return record
-
-    try:
-        record = json.loads(line, object_pairs_hook=without_repeats, strict=False)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{place}: not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one object per line"
-        ) from None
-    except RecursionError:
-        raise UserError(f"{place}: the JSON is nested too deeply") from None
-    if not isinstance(record, dict):
-        raise UserError(f"{place}: expected a JSON object, not a {type(record).__name__}; write one per line")
-    return record
-
-
-def checked_text(value: Any, key: str, place: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"{place}: the field {key!r} holds a {type(value).__name__}, not text")
-    if not value.isascii() and (half := _HALF_CHARACTER.search(value)):
-        raise UserError(f"{place}: the field {key!r} holds half a character, \\u{ord(half[0]):04x}; remove it")
-    return value
+                raise UserError(f"{place}: no field {self.text_key!r}; choose one with --text-key (fields: {fields})")
+            yield None if record[key] is None else checked_text(record[key], key, place)
 
 
 def _whole(path: Path) -> str:

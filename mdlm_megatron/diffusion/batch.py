@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mdlm_megatron.diffusion.visibility import Visibility
 
+SPARE_SLOT = 0  # of a KV cache: padding rows write there, and only they see it
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -21,6 +23,8 @@ class Batch:
     targets    [n]
     weights    [n]     float32
     trainable  [b]     each sample's count of trainable tokens; stays on the host
+    slots      [b, s]  with a KV cache: where each row's key is written. The ranges then index slots,
+                       all of them below `used_slots`
     """
 
     tokens: Tensor
@@ -30,6 +34,8 @@ class Batch:
     targets: Tensor
     weights: Tensor
     trainable: Tensor
+    slots: Tensor | None = None
+    used_slots: int = 0
 
     @classmethod
     def predicting(
@@ -58,17 +64,24 @@ class Batch:
         """[n]: each predicting row's place in its sample."""
         return self.rows % self.tokens.shape[1]
 
+    @property
+    def row_positions(self) -> Tensor:
+        """[n]: each predicting row's position."""
+        return self.positions[self.row_samples, self.row_columns]
+
     def padded(self, multiple: int) -> Self:
         """The same predictions, from a length that `multiple` divides."""
         samples, length = self.tokens.shape
         extra = -length % multiple
         if not extra:
             return self
+        own = torch.arange(length, length + extra) if self.slots is None else torch.full((extra,), SPARE_SLOT)
         return replace(
             self,
             tokens=F.pad(self.tokens, (0, extra)),
             positions=F.pad(self.positions, (0, extra)),
-            visibility=self.visibility.padded(samples, length, length + extra),
+            visibility=self.visibility.padded(samples, length, own),
+            slots=None if self.slots is None else F.pad(self.slots, (0, extra), value=SPARE_SLOT),
             rows=self.rows + self.row_samples * extra,
         )
 
@@ -88,4 +101,5 @@ class Batch:
             rows=move(self.rows),
             targets=move(self.targets),
             weights=move(self.weights),
+            slots=None if self.slots is None else move(self.slots),
         )

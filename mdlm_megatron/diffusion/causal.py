@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.diffusion.randomness import Draw
@@ -15,8 +16,7 @@ class Causal:
     """A sample's first token has no row before it, so it is neither predicted nor counted."""
 
     def batch(self, samples: Samples, draw: Draw) -> Batch:
-        predicts = samples.trainable.roll(-1, dims=1)
-        predicts[:, -1] = False
+        predicts, following = next_tokens(samples)
         start, _ = samples.spans()
         plain = not start.any()
         return Batch.predicting(
@@ -24,10 +24,17 @@ class Causal:
             tokens=samples.tokens,
             positions=samples.positions,
             visibility=Visibility("causal") if plain else Visibility.context_and_self(start, samples.positions),
-            targets=samples.tokens.roll(-1, dims=1),
+            targets=following,
             weights=torch.ones(()),
             trainable=predicts.sum(1),
         )
 
     def bound(self) -> "Causal":
         return self
+
+
+def next_tokens(samples: Samples) -> tuple[Tensor, Tensor]:
+    """Each [b, L]: whether the token after a row is trainable, and that token."""
+    predicts = samples.trainable.roll(-1, dims=1)
+    predicts[:, -1] = False
+    return predicts, samples.tokens.roll(-1, dims=1)

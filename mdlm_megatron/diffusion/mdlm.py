@@ -33,6 +33,5 @@ class MDLM:
 
 def bidirectional(samples: Samples) -> Visibility:
     start, end = samples.spans()
-    # An empty sample predicts nothing, so what it sees is no reason to leave the fastest kernel.
-    whole = (end - start == samples.tokens.shape[1]) | (samples.lengths == 0)[:, None]
+    whole = end - start == samples.tokens.shape[1]
     return Visibility("everything") if whole.all() else Visibility.context_and_self(start, end)

@@ -57,6 +57,14 @@ class Samples:
         trainable = self.trainable & (self.positions < length)
         return replace(self, lengths=self.lengths.clamp(max=length), trainable=trainable)
 
+    def sometimes_prompted(self, share: float, draw: Draw) -> Self:
+        """In `share` of the samples, a prefix of uniform length becomes given text. The last token never does."""
+        if not share:
+            return self
+        chosen, fraction = draw.uniforms("prompt", 2).unbind(1)
+        given = (fraction * self.lengths).long() * (chosen < share)
+        return replace(self, trainable=self.trainable & (self.positions >= given[:, None]))
+
     def spans(self) -> tuple[Tensor, Tensor]:
         """Start and end, each [b, L], of every token's document. A padding token's span is empty."""
         documents = torch.zeros_like(self.tokens) if self.documents is None else self.documents

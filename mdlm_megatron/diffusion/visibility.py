@@ -35,12 +35,12 @@ class Visibility:
         end = row if self.kind == "causal" else torch.full_like(row, length)
         return Visibility.context_and_self(torch.zeros_like(row), end).as_ranges(samples, length)
 
-    def padded(self, samples: int, length: int, total: int) -> Self:
-        """With rows added up to `total` that no other row sees."""
+    def padded(self, samples: int, length: int, slots: Tensor) -> Self:
+        """With one more row for each of `slots`, which sees only the key in that slot: its own."""
         if self.kind == "causal":
             return self
-        row = torch.arange(length, total).expand(samples, -1)
-        padding = Visibility.of(row * 0, row * 0, row, row + 1).as_ranges(samples, total - length)
+        own = slots.expand(samples, -1)
+        padding = Visibility.of(own, own, own, own + 1).as_ranges(samples, len(slots))
         return type(self)("ranges", torch.cat([self.as_ranges(samples, length), padding], dim=1))
 
 

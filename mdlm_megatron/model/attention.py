@@ -28,6 +28,8 @@ class AttentionPlan:
 
     rotation: Rotation
     kernel: Kernel
+    # (layer, this pass's key and value) -> all the keys and values, where there is a KV cache
+    remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kernel:
@@ -47,8 +49,9 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
 class RangeAttention(torch.nn.Module):
     """Fills the `core_attention` slot, and ignores the mask type that the spec hard-codes."""
 
-    def __init__(self, **_: Any) -> None:
+    def __init__(self, layer_number: int, **_: Any) -> None:
         super().__init__()
+        self.layer_number = layer_number
 
     def forward(
         self,
@@ -64,4 +67,6 @@ class RangeAttention(torch.nn.Module):
         plan = attention_bias
         query, key = plan.rotation(query, key)
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        if plan.remember:
+            key, value = plan.remember(self.layer_number, key, value)
         return plan.kernel(query, key, value).permute(2, 0, 1, 3).contiguous().flatten(2)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 BLOCK = 128
+_SMALLEST_HEAD = 16  # that the CUDA kernel takes; zeros change no score
 
 
 def block_mask(ranges: Tensor, keys: int) -> BlockMask:
@@ -57,4 +58,11 @@ _compiled = cache(lambda: torch.compile(flex_attention, fullgraph=True))
 
 def flex_kernel(ranges: Tensor, keys: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     mask = block_mask(ranges, keys)
-    return lambda query, key, value: _compiled()(query, key, value, block_mask=mask, enable_gqa=True)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        size = query.shape[-1]
+        if size < _SMALLEST_HEAD:
+            query, key, value = (F.pad(x, (0, _SMALLEST_HEAD - size)) for x in (query, key, value))
+        return _compiled()(query, key, value, block_mask=mask, scale=size**-0.5, enable_gqa=True)[..., :size]
+
+    return attend

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mdlm_megatron.model.softmax import ChunkSoftmax, FusedSoftmax, InPlaceSoftmax, VocabShard
@@ -63,16 +62,7 @@ def chunks(rows: int, limit: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, max(size, 1))]
 
 
-def gather_shards(values: Tensor, shard: VocabShard) -> Tensor:
-    """[...] on each rank -> [tp, ...] on all of them."""
-    if shard.group is None or shard.group.size() == 1:
-        return values[None]
-    gathered = values.new_empty(shard.group.size(), *values.shape)
-    dist.all_gather(list(gathered.unbind()), values.contiguous(), group=shard.group)
-    return gathered
-
-
-def _combine(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def combine(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """[tp, 4, n] from `ChunkSoftmax.statistics` -> the peak, log(sum) relative to it, logp and entropy."""
     peaks, sums, target_logits, moments = statistics.unbind(1)
     peak = peaks.amax(0)
@@ -102,8 +92,8 @@ class _Head(torch.autograd.Function):
         grad_weight = None
         for rows in chunks(len(hidden), chunk):
             columns = targets[rows] - softmax.shard.start
-            statistics = gather_shards(softmax.statistics(hidden[rows], columns), softmax.shard)
-            peak, log_total, logp[rows], entropy[rows] = _combine(statistics)
+            statistics = softmax.shard.gather(softmax.statistics(hidden[rows], columns))
+            peak, log_total, logp[rows], entropy[rows] = combine(statistics)
             if not needs_grad:
                 losses[rows] = row_loss(logp[rows], rows)
                 continue

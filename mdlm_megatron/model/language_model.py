@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron.core import tensor_parallel
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.errors import UserError
 from mdlm_megatron.model.attention import AttentionPlan, choose_kernel
+from mdlm_megatron.model.cache import KVCache
 from mdlm_megatron.model.head import Prediction, RowLoss, default_chunk, sharded_head, weighted_cross_entropy
 from mdlm_megatron.model.rotary import Rotation
 from mdlm_megatron.model.softmax import VocabShard
@@ -120,7 +123,7 @@ class DiffusionLM(LanguageModule):
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         self.decoder.set_input_tensor(input_tensor[0] if isinstance(input_tensor, list) else input_tensor)
 
-    def forward(self, batch: Batch, readout: Callable[[Rows], Any] | None = None) -> Any:
+    def forward(self, batch: Batch, readout: Callable[[Rows], Any] | None = None, cache: KVCache | None = None) -> Any:
         """The last stage returns `readout(rows)`, by default the `Prediction` of the batch's targets.
 
         Other stages return their hidden states: [s, b, h], or [s/tp, b, h] under sequence parallelism.
@@ -128,12 +131,19 @@ class DiffusionLM(LanguageModule):
         length = batch.tokens.shape[1]
         if self.config.sequence_parallel and length % self.tp_group.size():
             raise ValueError(f"TP does not divide the length {length}; use batch.padded({self.tp_group.size()})")
+        if (cache is None) != (batch.slots is None):
+            raise ValueError("a batch with slots needs a cache, and a cache a batch with slots")
+        if not batch.targets.is_cuda:  # reading them would wait for the GPU
+            self._check_targets(batch.targets)
         device = next(self.parameters()).device
         fused = device.type == "cuda" if self._fused is None else self._fused
         batch = batch.to(device)
         plan = AttentionPlan(
             Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, fused),
-            choose_kernel(batch.visibility, length, self.config.params_dtype),
+            choose_kernel(batch.visibility, batch.used_slots or length, self.config.params_dtype),
+            partial(cache.update, slots=batch.slots, used=batch.used_slots)
+            if cache and batch.slots is not None
+            else None,
         )
         hidden = self.embedding(batch.tokens, None) if self.pre_process else None
         hidden = self.decoder(hidden, attention_mask=None, attention_bias=plan)
@@ -143,6 +153,11 @@ class DiffusionLM(LanguageModule):
         chunk = self._head_chunk or default_chunk(device)
         rows = Rows(self._select(hidden, batch), self.output_layer(tied), self.shard, chunk, fused)
         return readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
+
+    def _check_targets(self, targets: Tensor) -> None:
+        impossible = targets[(targets < 0) | (targets >= self.vocabulary.size) | (targets == self.vocabulary.mask_id)]
+        if len(impossible):
+            raise UserError(f"the target {int(impossible[0])} is the mask token or outside {self.vocabulary}")
 
     def _select(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[n, h] on every rank. In the backward pass either mapping sums the ranks' shares of the gradient."""

@@ -23,6 +23,14 @@ class VocabShard:
     start: int = 0
     group: dist.ProcessGroup | None = None
 
+    def gather(self, values: Tensor) -> Tensor:
+        """[...] on each rank -> [tp, ...] on all of them. Only ever a few scalars per row."""
+        if self.group is None or self.group.size() == 1:
+            return values[None]
+        gathered = values.new_empty(self.group.size(), *values.shape)
+        dist.all_gather(list(gathered.unbind()), values.contiguous(), group=self.group)
+        return gathered
+
     def exclude_(self, logits: Tensor) -> Tensor:
         """Gives the mask token and the padding in [n, V/tp] probability zero."""
         logits[:, max(self.size - self.start, 0) :] = EXCLUDED

@@ -31,6 +31,8 @@ def _required(architecture: Architecture) -> dict[str, Any]:
         "add_bias_linear": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
+        # Else the loss is a mean of micro-batch means, which depends on the layout.
+        "calculate_per_token_loss": True,
         # The attention core, the norm or the head would ignore these without a word.
         "context_parallel_size": 1,
         "num_moe_experts": None,
@@ -45,6 +47,10 @@ def _required(architecture: Architecture) -> dict[str, Any]:
         "fp32_residual_connection": False,
         "defer_embedding_wgrad_compute": False,
         "use_mup": False,
+        "attn_logit_softcapping": None,
+        "attention_output_gate": False,
+        "qk_l2_norm": False,
+        "fp4": None,
         "fp8": None,
         "fp16": False,
     }
@@ -56,7 +62,6 @@ def transformer_config(architecture: Architecture, **settings: Any) -> Transform
     defaults = {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
-        "calculate_per_token_loss": True,
         "perform_initialization": False,
         "batch_p2p_comm": False,
     }

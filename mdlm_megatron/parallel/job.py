@@ -11,12 +11,12 @@ Device = Literal["cpu", "cuda"]
 
 @dataclass(frozen=True)
 class Member:
-    """One rank of a job. `rendezvous` is an `init_method` of torch.distributed."""
+    """One rank of a job. `rendezvous` is an `init_method` of torch.distributed; a lone rank needs none."""
 
     rank: int
     size: int
     local_rank: int
-    rendezvous: str
+    rendezvous: str | None
 
 
 def outer_member() -> Member | None:
@@ -52,9 +52,18 @@ def resolve_device(requested: str, local_ranks: int) -> Device:
     gpus = torch.cuda.device_count()
     if not gpus and requested == "cuda":
         raise UserError("run.device=cuda, but torch sees no GPU; use run.device=cpu")
+    if gpus and not torch.cuda.is_available():
+        raise UserError(
+            f"there is a GPU, but torch can't use it: its driver is probably too old for CUDA {torch.version.cuda}; "
+            "update the driver, or use run.device=cpu"
+        )
+    # srun may give each task one GPU of its own; torchrun shows every rank all of them.
+    local_ranks = max(
+        local_ranks, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    )
     if 0 < gpus < local_ranks:
         raise UserError(
-            f"parallel.tp x parallel.pp x parallel.dp = {local_ranks} ranks, but this machine has {gpus} "
+            f"the layout (parallel.tp, pp and dp) puts {local_ranks} ranks on this machine, which has {gpus} "
             f"GPU(s); use at most {gpus} ranks, or run.device=cpu"
         )
     return "cuda" if gpus else "cpu"

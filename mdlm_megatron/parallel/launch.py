@@ -1,5 +1,6 @@
-"""Runs a function on every rank: in this process, in local ones that it starts, or in an outer job."""
+"""Runs functions on every rank: in this process, in local ones that it starts, or in an outer job."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -14,12 +15,17 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
+
+
+def launch[T](work: Callable[..., T], size: int, device: Device, *arguments: Any) -> T:
+    with Ranks(size, device) as ranks:
+        return ranks.call(work, *arguments)
 
 
 @dataclass(frozen=True)
@@ -28,88 +34,111 @@ class _Failure:
     error: UserError | RunError
 
 
-def launch[T](work: Callable[..., T], size: int, device: Device, *arguments: Any) -> T:
-    """Calls `work(member, *arguments)` on `size` ranks; returns the result of rank 0, or of this rank."""
-    if member := outer_member():
-        return _join(work, member, arguments)
-    with tempfile.TemporaryDirectory(prefix="mdlm-") as folder:
+class Ranks:
+    """Local ranks live until `close`, so they can keep a model between calls. A failure ends all of them."""
+
+    def __init__(self, size: int, device: Device) -> None:
+        self._here = outer_member() or (Member(0, 1, 0, None) if size == 1 else None)
+        self._workers: list[tuple[Connection, BaseProcess]] = []
+        if self._here:
+            return
         # A file needs no free port, so jobs that start together can't collide.
-        rendezvous = f"file://{Path(folder, 'rendezvous')}"
-        if size == 1:
-            return _call(work, Member(0, 1, 0, rendezvous), arguments)
-        return _supervise(work, [Member(rank, size, rank, rendezvous) for rank in range(size)], device, arguments)
+        self._folder = tempfile.TemporaryDirectory(prefix="mdlm-")
+        rendezvous = f"file://{Path(self._folder.name, 'rendezvous')}"
+        # Ranks forked from one server share its import of Megatron. CUDA does not survive a fork.
+        context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+        context.set_forkserver_preload([_PRELOAD])
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, Member(rank, size, rank, rendezvous)), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((ours, process))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._here or self._workers)
+
+    def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        """Calls `work(member, *arguments)` on every rank; returns the result of rank 0, or of this rank."""
+        if self._here:
+            importlib.import_module(_PRELOAD)
+            try:
+                return work(self._here, *arguments)
+            except Exception as error:
+                if self._here.size == 1 and not _out_of_memory(error):
+                    raise
+                raise _as_known(error, self._here.rank) from None
+        try:
+            for connection, _ in self._workers:
+                with contextlib.suppress(ConnectionError):  # that rank is dead, as `_collect` will report
+                    connection.send((work, arguments))
+            return self._collect()
+        except BaseException:
+            self.close(patience=0)
+            raise
+
+    def close(self, patience: float = 30) -> None:
+        workers, self._workers = self._workers, []
+        for connection, _ in workers:
+            connection.close()
+        for _, process in workers:
+            process.join(patience)
+            process.kill()
+        for _, process in workers:
+            process.join()
+        if workers:
+            self._folder.cleanup()
+
+    def _collect(self) -> Any:
+        results: dict[int, Any] = {}
+        while len(results) < len(self._workers):
+            ready = wait([connection for rank, (connection, _) in enumerate(self._workers) if rank not in results])
+            for rank, (connection, process) in enumerate(self._workers):
+                if connection in ready:
+                    results[rank] = _receive(connection, rank, process)
+            # The others soon fail too, on a lost connection; the first failure is the cause.
+            if failures := [result for result in results.values() if isinstance(result, _Failure)]:
+                raise min(failures, key=lambda failure: failure.time).error
+        return results[0]
 
 
-def _call[T](work: Callable[..., T], member: Member, arguments: tuple[Any, ...]) -> T:
-    importlib.import_module(_PRELOAD)
-    return work(member, *arguments)
-
-
-def _join[T](work: Callable[..., T], member: Member, arguments: tuple[Any, ...]) -> T:
-    try:
-        return _call(work, member, arguments)
-    except Exception as error:
-        known = _as_known(error, member.rank)
-        print(f"mdlm: {known}", file=sys.stderr)
-        _leave(2 if isinstance(known, UserError) else 1)
-
-
-def _as_known(error: BaseException, rank: int) -> UserError | RunError:
-    if isinstance(error, UserError | RunError):
-        return error
-    return RunError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
-
-
-def _leave(status: int) -> NoReturn:
+def leave(status: int) -> NoReturn:
     """Skips the interpreter's shutdown, which can wait for ever on a collective that no one will join."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
-def _supervise(work: Callable[..., Any], members: list[Member], device: Device, arguments: tuple[Any, ...]) -> Any:
-    # Ranks forked from one server share its import of Megatron. CUDA does not survive a fork.
-    context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-    context.set_forkserver_preload([_PRELOAD])
-    ranks: dict[Connection, tuple[int, BaseProcess]] = {}
+def _as_known(error: BaseException, rank: int) -> UserError | RunError:
+    if isinstance(error, UserError | RunError):
+        return error
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return UserError(f"rank {rank}: {error}")
+    if _out_of_memory(error):
+        return RunError(
+            f"rank {rank} ran out of memory; lower train.micro_batch or --batch-size, set train.recompute=full, or "
+            f"raise parallel.tp or parallel.pp\n{error}"
+        )
+    return RunError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(
+        sign in str(error) for sign in ("out of memory", "can't allocate memory")
+    )
+
+
+def _receive(connection: Connection, rank: int, process: BaseProcess) -> Any:
     try:
-        for member in members:
-            receiver, sender = context.Pipe(duplex=False)
-            process = context.Process(target=_rank_main, args=(sender, member, work, arguments))
-            process.start()
-            sender.close()
-            ranks[receiver] = member.rank, process
-        results = _collect(ranks)
-        for _, process in ranks.values():
-            process.join(timeout=30)
-        return results[0]
-    finally:
-        for _, process in ranks.values():
-            process.kill()
-        for receiver, (_, process) in ranks.items():
-            process.join()
-            receiver.close()
-
-
-def _collect(ranks: dict[Connection, tuple[int, BaseProcess]]) -> dict[int, Any]:
-    results: dict[int, Any] = {}
-    while len(results) < len(ranks):
-        pending = [receiver for receiver, (rank, _) in ranks.items() if rank not in results]
-        ready = wait(pending)
-        for receiver in pending:
-            if receiver in ready:
-                rank, process = ranks[receiver]
-                results[rank] = _receive(receiver, rank, process)
-        # The others soon fail too, on a lost connection; the first failure is the cause.
-        if failures := [result for result in results.values() if isinstance(result, _Failure)]:
-            raise min(failures, key=lambda failure: failure.time).error
-    return results
-
-
-def _receive(receiver: Connection, rank: int, process: BaseProcess) -> Any:
-    try:
-        return receiver.recv()
-    except EOFError:
+        return connection.recv()
+    except (EOFError, ConnectionError):
         process.join()
         code = process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -117,20 +146,30 @@ def _receive(receiver: Connection, rank: int, process: BaseProcess) -> Any:
         return _Failure(-1, RunError(f"rank {rank} {how}{hint}"))
 
 
-def _rank_main(sender: Connection, member: Member, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def _serve(connection: Connection, member: Member) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     threading.Thread(target=_die_with_launcher, daemon=True).start()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    if "OMP_NUM_THREADS" not in os.environ:
-        import torch
-
-        torch.set_num_threads(max(torch.get_num_threads() // member.size, 1))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
-        result = _call(work, member, arguments)
-        sender.send(result if member.rank == 0 else None)
+        importlib.import_module(_PRELOAD)
+        if "OMP_NUM_THREADS" not in os.environ:
+            import torch
+
+            torch.set_num_threads(max(torch.get_num_threads() // member.size, 1))
+        while order := _next_order(connection):
+            work, arguments = order
+            result = work(member, *arguments)
+            connection.send(result if member.rank == 0 else None)
     except BaseException as error:
-        sender.send(_Failure(time.monotonic(), _as_known(error, member.rank)))
-        _leave(1)
+        connection.send(_Failure(time.monotonic(), _as_known(error, member.rank)))
+        leave(1)
+
+
+def _next_order(connection: Connection) -> Any:
+    try:
+        return connection.recv()
+    except EOFError:
+        return None
 
 
 def _die_with_launcher() -> None:

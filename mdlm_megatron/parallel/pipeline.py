@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
-from mdlm_megatron.model.language_model import DiffusionLM
+from mdlm_megatron.model.cache import KVCache
+from mdlm_megatron.model.language_model import DiffusionLM, Rows
 from mdlm_megatron.model.spec import transformer_config
 from mdlm_megatron.model.step import forward_batch
 from mdlm_megatron.parallel.world import World
@@ -83,16 +85,31 @@ class Pipeline:
             return torch.zeros(2, dtype=torch.float64, device=self.world.device)
         return torch.stack([report["lm loss"] for report in reports]).double().sum(0)
 
-    @torch.no_grad()
     def logp(self, batches: Sequence[Batch]) -> list[Tensor]:
         """On the last stage, each batch's log-probabilities [n]; elsewhere nothing."""
+        return [prediction.logp for prediction in self.read(batches)]
+
+    @torch.no_grad()
+    def read(
+        self, batches: Sequence[Batch], readout: Callable[[Rows], Any] | None = None, cache: KVCache | None = None
+    ) -> list[Any]:
+        """On the last stage, what the model returns for each batch; elsewhere nothing."""
 
         def step(batch: Batch, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
-            return model(batch), lambda out: (out.loss, torch.tensor(0), out.logp)
+            return model(batch, readout, cache), lambda result: (torch.zeros(()), torch.tensor(0), result)
 
         # The interleaved schedule takes only whole rounds of micro-batches.
         spare = -len(batches) % self.world.layout.pp if len(self.chunks) > 1 else 0
         return self._run(step, [*batches, *[batches[0]] * spare], forward_only=True)[: len(batches)]
+
+    def from_last_stage(self, results: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The one result of `read`, as float64 on the host of every stage."""
+        value = results[0].double() if results else torch.empty(shape, dtype=torch.float64, device=self.world.device)
+        if self.world.layout.pp > 1:
+            dist.broadcast(
+                value, dist.get_global_rank(self.world.groups.pp, self.world.layout.pp - 1), self.world.groups.pp
+            )
+        return value.cpu()
 
     def _run(self, step: Callable[..., Any], batches: Sequence[Batch], forward_only: bool) -> list[Any]:
         for chunk in self.chunks:

@@ -9,6 +9,8 @@ _NOTICES = (
     "absl.logging is not installed",
     "MimoModelConfig is experimental",
     "full scope is deprecated",
+    "The next bucket's parameter all-gather operation has already been dispatched",
+    "When using (async grad allreduce|sequence parallelism) it is recommended",  # GPU training does set it
     "The argument order of load has been changed",
     "torch.distributed is disabled, unavailable or uninitialized, assuming the intent is to load",
     r"`torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",

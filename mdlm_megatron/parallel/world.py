@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -38,6 +38,11 @@ class World:
     def sequence_parallel(self) -> bool:
         return self.layout.sequence and self.layout.tp > 1
 
+    @property
+    def speaks(self) -> bool:
+        """True on one rank of each replica, on its last stage. In rank order these are in DP order."""
+        return bool(self.groups.tp.rank() == 0 and self.groups.pp.rank() == self.layout.pp - 1)
+
     def use_device(self) -> None:
         """For new threads, which would otherwise open a context on GPU 0."""
         if self.device.type == "cuda":
@@ -45,8 +50,7 @@ class World:
 
     def sum_over_replicas(self, values: Tensor) -> Tensor:
         """On every rank, the sum over DP of what the last pipeline stage passes. Others pass the shape."""
-        speaks = self.groups.tp.rank() == 0 and self.groups.pp.rank() == self.layout.pp - 1
-        total = values.to(self.device, copy=True) if speaks else torch.zeros_like(values, device=self.device)
+        total = values.to(self.device, copy=True) if self.speaks else torch.zeros_like(values, device=self.device)
         dist.all_reduce(total)
         return total
 
@@ -57,41 +61,70 @@ class World:
         return values
 
 
+# Megatron's groups are global, so all that run in one process share them.
+_joined: list[World] = []
+_we_connected = False
+
+
 @contextlib.contextmanager
 def join(member: Member, layout: ParallelConfig, device_type: Device) -> Iterator[World]:
+    world = _share(layout, device_type) if _joined else _arrange(layout, _connect(member, layout, device_type))
+    _joined.append(world)
+    try:
+        yield world
+    except BaseException:
+        # With other ranks about, tearing down could block, or make them fail before our error is out.
+        if member.size == 1:
+            _leave()
+        raise
+    dist.barrier()
+    _leave()
+
+
+def _share(layout: ParallelConfig, device_type: Device) -> World:
+    world = _joined[0]
+    if (layout.tp, layout.pp, layout.interleave) != (world.layout.tp, world.layout.pp, world.layout.interleave):
+        raise UserError(f"this process has a model open with tp={world.layout.tp} pp={world.layout.pp}; close it first")
+    if device_type != world.device.type:
+        raise UserError(f"this process has a model open on {world.device.type}; use a new process for {device_type}")
+    return replace(world, layout=layout)
+
+
+def _connect(member: Member, layout: ParallelConfig, device_type: Device) -> torch.device:
+    global _we_connected
     if device_type == "cuda":
+        if adapt_megatron_to_cpu.cache_info().currsize:
+            raise UserError("this process has run Megatron on the CPU; use a new process for cuda")
         device = _own_gpu(member)
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
         adapt_megatron_to_cpu()
         keep_freed_memory()
-    dist.init_process_group(
-        "nccl" if device_type == "cuda" else "gloo",
-        init_method=member.rendezvous,
-        rank=member.rank,
-        world_size=member.size,
-        timeout=timedelta(minutes=layout.timeout_minutes),
-    )
-    try:
-        yield arrange(layout, device)
-    except BaseException:
-        # With other ranks about, tearing down could block, or make them fail before our error is out.
-        if member.size == 1:
-            _disband()
-        raise
-    dist.barrier()
-    _disband()
+    _we_connected = not dist.is_initialized()
+    if _we_connected:
+        dist.init_process_group(
+            "nccl" if device_type == "cuda" else "gloo",
+            init_method=member.rendezvous,
+            store=None if member.rendezvous else dist.HashStore(),
+            rank=member.rank,
+            world_size=member.size,
+            timeout=timedelta(minutes=layout.timeout_minutes),
+        )
+    elif dist.get_world_size() != member.size or parallel_state.model_parallel_is_initialized():
+        raise UserError("this process already has other process groups; use mdlm_megatron.plugin with them")
+    return device
 
 
-def _disband() -> None:
-    parallel_state.destroy_model_parallel()
-    dist.destroy_process_group()
+def _leave() -> None:
+    _joined.pop()
+    if not _joined:
+        parallel_state.destroy_model_parallel()
+        if _we_connected:
+            dist.destroy_process_group()
 
 
-def arrange(layout: ParallelConfig, device: torch.device) -> World:
-    """Lays the ranks of an initialised torch.distributed out as TP x PP x DP."""
-    parallel_state.destroy_model_parallel()
+def _arrange(layout: ParallelConfig, device: torch.device) -> World:
     parallel_state.initialize_model_parallel(
         layout.tp,
         layout.pp,

@@ -1,5 +1,6 @@
 """Everything that can be refused before a rank starts, and every `auto` made definite."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,8 +65,9 @@ def preflight(config: Config) -> Run:
 
 
 def _check_run_dir(run_dir: Path) -> None:
-    if run_dir.exists() and not run_dir.is_dir():
-        raise UserError(f"run.dir={run_dir} is a file; use a folder")
+    nearest = next(path for path in (run_dir, *run_dir.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"run.dir={run_dir} can't be written, since {nearest} is no writable folder; choose another")
     if (run_dir / CheckpointInfo.FILE).exists():
         raise UserError(f"run.dir={run_dir} is a checkpoint; use its run's folder, or model.init_from={run_dir}")
     saved, metrics = run_dir / "config.yaml", run_dir / "metrics.jsonl"
@@ -104,7 +106,7 @@ def differences(config: Config, saved: Config) -> dict[str, tuple[object, object
 
 
 # With another value of these, the steps to come would not continue the steps that were taken.
-_DEFINING = ("model.", "objective.name", "run.seed", "data.seq_len", "train.global_batch")
+_DEFINING = ("model.", "objective.", "run.seed", "data.seq_len", "data.per_document", "train.global_batch")
 
 
 def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) -> None:
@@ -120,8 +122,10 @@ def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) 
             f"data.path={config.data.path} is not the data that run.dir={run_dir} was trained on; "
             f"use what was prepared in {saved.config.data.path}, {elsewhere}"
         )
-    if saved.step > config.train.steps:
+    # A checkpoint in the middle of a run is no end for it: that step was not decayed to, nor validated.
+    fewest = saved.step if saved.step == saved.config.train.steps else saved.step + 1
+    if config.train.steps < fewest:
         raise UserError(
             f"train.steps={config.train.steps}, but run.dir={run_dir} is already at step {saved.step}; "
-            f"use train.steps={saved.step} or more, or a new run.dir"
+            f"use train.steps={fewest} or more, or a new run.dir"
         )

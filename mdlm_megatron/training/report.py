@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mdlm_megatron.config.files import dump_config
 from mdlm_megatron.console import say
-from mdlm_megatron.inference.evaluation import Estimate
+from mdlm_megatron.inference.bound import Estimate
 from mdlm_megatron.stored import write_atomically
 from mdlm_megatron.training.metrics import MetricsFile
 from mdlm_megatron.training.preflight import Run, differences
@@ -61,6 +61,8 @@ def _opening(run: Run, parameters: int) -> list[str]:
         lines.append(f"resuming after step {run.done_steps} from {run.resume.path}")
         changes = differences(config, run.resume.info.config).items()
         lines += [f"  {key} changes from {before} to {now}" for key, (now, before) in changes]
+    if config.objective.name in ("any_order", "block"):
+        lines.append(f"validation uses block size {config.objective.block_sizes[0] or 'all'} and no given text")
     if config.data.per_document:
         lines.append("attention is per document, so the bound takes the documents' lengths as known")
     if "val" not in run.manifest.splits:

@@ -103,7 +103,7 @@ class Trainer:
 
     def _validate(self, step: int) -> None:
         micro_batch = self.config.train.micro_batch or 1
-        estimate = evaluate(self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples)
+        estimate = evaluate(self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples).mean
         _check_finite("validation bound", estimate.nelbo, step)
         if self.report:
             self.report.validation(step, estimate)

@@ -39,6 +39,17 @@ def test_ordinary_spellings_give_the_same_config(load, content):
     assert load(content) == load(CLEAN)
 
 
+@pytest.mark.parametrize(
+    ("value", "sizes"), [("8", (8,)), ("all", (None,)), ("[all, 32, 1]", (None, 32, 1)), ("null", (None,))]
+)
+def test_block_sizes(load, value, sizes):
+    config = load(CLEAN + f"objective:\n  name: any_order\n  block_size: {value}\n")
+    assert config.objective.block_sizes == sizes
+    assert (
+        load(dump_config(config)) == load(CLEAN, "objective.name=any_order", f"objective.block_size={value}") == config
+    )
+
+
 def test_overrides_are_typed_by_the_schema_and_paths_stay_text(load):
     config = load(CLEAN, "run.dir=2024", "data.path=a=b #${c}", "optimizer.lr=1e-2", "train.compile=false")
     assert (config.run.dir, config.data.path) == ("2024", "a=b #${c}")
@@ -53,9 +64,9 @@ def test_overrides_are_typed_by_the_schema_and_paths_stay_text(load):
         (CLEAN, ["train.stpes=3"], "unknown setting train.stpes; did you mean train.steps"),
         (CLEAN, ["lr=3"], "did you mean optimizer.lr"),
         (CLEAN, ["train.lr=3"], "did you mean optimizer.lr"),
-        (CLEAN + "paralel:\n  tp: 2\n", [], "yaml:10: unknown setting paralel.tp; did you mean parallel.tp"),
-        (CLEAN + "  lr: 1\n", [], "yaml:9: optimizer.lr is set twice"),
-        (CLEAN + "\tbeta1: 1\n", [], "yaml:9: not valid YAML"),
+        (CLEAN + "paralel:\n  tp: 2\n", [], "yaml, line 10: unknown setting paralel.tp; did you mean parallel.tp"),
+        (CLEAN + "  lr: 1\n", [], "yaml, line 9: optimizer.lr is set twice"),
+        (CLEAN + "\tbeta1: 1\n", [], "yaml, line 9: not valid YAML"),
         ("- a\n", [], "expected sections"),
         ("", [], "run.dir is not set"),
         (CLEAN, ["train.steps"], "write key=value"),
@@ -64,6 +75,7 @@ def test_overrides_are_typed_by_the_schema_and_paths_stay_text(load):
         (CLEAN, ["optimizer.lr=nan"], "optimizer.lr=nan is not valid"),
         (CLEAN, ["train.precision=fp16"], "'fp32', 'bf16'"),
         (CLEAN, ["model.heads=3"], "model.heads=3 does not divide model.hidden=128; use heads=1, 2, 4,"),
+        (CLEAN, ["objective.name=block", "objective.block_size=4,0"], "objective.block_size=0 is not valid"),
         (CLEAN, ["model.kv_heads=3"], "use kv_heads=1, 2 or 4"),
         (
             CLEAN,

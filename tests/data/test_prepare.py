@@ -86,18 +86,18 @@ def test_a_folder_is_read_in_order_and_each_file_once(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.jsonl", JSONL + '{"text": "cut', [], "a.jsonl:4: not valid JSON"),
+        ("a.jsonl", JSONL + '{"text": "cut', [], "a.jsonl, line 4: not valid JSON"),
         (
             "a.jsonl",
             '{"body": "x", "id": 1}',
             [],
-            "a.jsonl:1: no field 'text'; choose one with --text-key (fields: 'body', 'id')",
+            "a.jsonl, line 1: no field 'text'; choose one with --text-key (fields: 'body', 'id')",
         ),
         ("a.jsonl", '{"text": 3}', [], "holds a int, not text"),
         ("a.jsonl", '{"text": "a", "text": "b"}', [], "appears twice"),
         ("a.jsonl", '{"text": "\\ud83d"}', [], "half a character"),
         ("a.json", '[{"text": "a"}]', [], "expected a JSON object"),
-        ("a.txt", "fine\ncafé\n".encode("cp1252"), [], "a.txt:2: byte 0xe9 is not UTF-8"),
+        ("a.txt", "fine\ncafé\n".encode("cp1252"), [], "a.txt, line 2: byte 0xe9 is not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), [], "UTF-16 with no byte-order mark"),
         ("a.txt", "text".encode("utf-16")[:-1], [], "broken UTF-16"),
         ("a.txt", "", [], "no text in"),

@@ -5,6 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mdlm_megatron.diffusion.any_order import AnyOrder
+from mdlm_megatron.diffusion.block import Block
+from mdlm_megatron.diffusion.block_sizes import BlockSizes
 from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.noise import Noise
@@ -13,7 +16,9 @@ from mdlm_megatron.diffusion.samples import Samples
 from tests.reference import dense_visibility
 
 EOS, MASK = 3, 4
-OBJECTIVES = [MDLM(MASK), MDLM(MASK, Noise("bernoulli")), Causal()]
+ONE_STREAM = [MDLM(MASK), MDLM(MASK, Noise("bernoulli")), Causal()]
+SIZES = BlockSizes((None, 2, 1))
+OBJECTIVES = [*ONE_STREAM, AnyOrder(MASK, SIZES, 0.5), Block(MASK, SIZES, Noise(), 0.5, True, 1.0)]
 
 
 @st.composite
@@ -28,7 +33,7 @@ def whole(samples):
     return Draw(0, 1, range(len(samples.tokens)), len(samples.tokens))
 
 
-@given(packed(), st.booleans(), st.sampled_from(OBJECTIVES))
+@given(packed(), st.booleans(), st.sampled_from(ONE_STREAM))
 def test_a_token_sees_its_document_and_no_padding(samples, per_document, objective):
     batch = objective.batch(samples.split_at(EOS) if per_document else samples, whole(samples))
     visible = dense_visibility(batch)

@@ -15,7 +15,7 @@ from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.noise import Noise
 from mdlm_megatron.diffusion.randomness import Draw
 from mdlm_megatron.diffusion.samples import Samples
-from mdlm_megatron.inference.evaluation import sample_losses
+from mdlm_megatron.inference.bound import sample_losses
 from mdlm_megatron.vocabulary import Vocabulary
 from tests import reference
 from tests.ranks import loaded_chunks, on_ranks
@@ -34,6 +34,10 @@ class Chosen:
 
     chosen_levels: torch.Tensor
     chosen_uniforms: torch.Tensor
+
+    @property
+    def slots(self):
+        return range(len(self.chosen_levels))
 
     def levels(self):
         return self.chosen_levels

@@ -22,10 +22,10 @@ def random_ranges(seed, length, reach=None):
     return Visibility.of(a, b, row, (row + 1 + c % 3).clamp(max=length)).ranges
 
 
-def check(kernel, ranges, device="cpu", dtype=torch.float32, tolerance=1e-5, backward=True):
+def check(kernel, ranges, device="cpu", dtype=torch.float32, tolerance=1e-5, backward=True, head=16):
     length = ranges.shape[1]
     random = torch.Generator().manual_seed(0)
-    *inputs, slope = (torch.randn(2, heads, length, 16, generator=random).to(dtype) for heads in (4, 2, 2, 4))
+    *inputs, slope = (torch.randn(2, heads, length, head, generator=random).to(dtype) for heads in (4, 2, 2, 4))
     exact = [x.double().requires_grad_() for x in inputs]
     ours = [x.to(device).requires_grad_(backward) for x in inputs]
     expected, out = reference.attention(*exact, reference.dense_ranges(ranges, length)), kernel(*ours)
@@ -95,4 +95,4 @@ def test_flex_blocks_and_mask_give_the_dense_definition(seed, length, reach):
 
 def test_compiled_flex_attention_forward_on_a_cpu():
     ranges = random_ranges(0, 600, reach=400)
-    check(flex_kernel(ranges, 600), ranges, backward=False)
+    check(flex_kernel(ranges, 600), ranges, backward=False, head=8)

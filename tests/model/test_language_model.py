@@ -169,9 +169,30 @@ def test_the_stated_parameter_count_is_the_built_models(architecture):
     on_ranks(check_count_and_padding, architecture)
 
 
-def test_a_megatron_setting_that_would_be_ignored_is_refused():
-    with pytest.raises(UserError, match=r"attention_dropout=0\.1"):
-        DiffusionLM(transformer_config(PLAIN, attention_dropout=0.1), PLAIN, VOCABULARY)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("attention_dropout", 0.1),
+        ("attn_logit_softcapping", 30.0),
+        ("attention_output_gate", True),
+        ("qk_l2_norm", True),
+        ("calculate_per_token_loss", False),
+    ],
+)
+def test_a_megatron_setting_that_would_be_ignored_is_refused(name, value):
+    with pytest.raises(UserError, match=f"{name}={value}"):
+        DiffusionLM(transformer_config(PLAIN, **{name: value}), PLAIN, VOCABULARY)
+
+
+def run_on_target(world, target):
+    [model] = build_chunks(world, PLAIN, VOCABULARY)
+    model(Causal().batch(Samples.of(torch.tensor([[0, target]])), Draw(0, 1, [0], 1)))
+
+
+@pytest.mark.parametrize("target", [-100, VOCABULARY.mask_id, VOCABULARY.size])
+def test_a_target_of_probability_zero_is_refused(target):
+    with pytest.raises(UserError, match=f"the target {target} is"):
+        on_ranks(run_on_target, target)
 
 
 @given(

@@ -31,8 +31,15 @@ def own_script(world, folder):
         sequence_parallel=tp > 1,
         finalize_model_grads_func=finalize_model_grads,
     )
-    ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = DistributedDataParallel(config, DistributedDataParallelConfig(), example["model_provider"](config, *ends))
+    # The keywords with which Megatron's own training script calls a provider.
+    stage = {
+        "config": config,
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+        "vp_stage": None,
+        "pg_collection": world.groups,
+    }
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(), example["model_provider"](**stage))
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2), [model], use_gloo_process_groups=False)
     tokens = torch.tensor(list(b"masked diffusion")).expand(4, -1)
     history = []
@@ -52,7 +59,7 @@ def own_script(world, folder):
         history += [(loss / count).item(), float(norm)]
 
     dist_checkpointing.save(model.module.sharded_state_dict(), str(folder))
-    fresh = example["model_provider"](config, *ends)
+    fresh = example["model_provider"](**stage)
     fresh.load_state_dict(dist_checkpointing.load(fresh.sharded_state_dict(), str(folder)))
     torch.testing.assert_close(list(fresh.parameters()), list(model.parameters()), rtol=0, atol=0)
     return history

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from mdlm_megatron.errors import RunError, UserError
@@ -40,6 +41,8 @@ def rank_two_fails(world, how, folder):
     if world.rank == 2:
         if how == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
+        if how == "memory":
+            torch.empty(2**50)
         raise (UserError if how == "mistake" else ZeroDivisionError)("the real cause")
     if world.rank == 1:
         time.sleep(3600)
@@ -51,6 +54,7 @@ def rank_two_fails(world, how, folder):
     [
         ("bug", RunError, r"(?s)^rank 2 failed:.*in rank_two_fails.*ZeroDivisionError: the real cause"),
         ("mistake", UserError, "^the real cause$"),
+        ("memory", RunError, "^rank 2 ran out of memory; lower train.micro_batch"),
         ("killed", RunError, "^rank 2 was killed by SIGKILL"),
     ],
 )

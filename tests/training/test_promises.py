@@ -1,14 +1,13 @@
 """Layout changes speed, never results; a resumed run is the same run. All through `mdlm train`."""
 
 import functools
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.runs import assert_same_curves, command, curves, records, rewound, saved_tensors, train
+from tests.runs import TORCHRUN, assert_same_curves, command, curves, records, rewound, saved_tensors, train
 
 TIED = (
     "model.tie_embeddings=true",
@@ -104,10 +103,25 @@ def test_the_causal_baseline_with_three_replicas(data, tmp_path):
     assert_same_curves(train(data, tmp_path / "3", *settings, "parallel.dp=3"), train(data, tmp_path / "1", *settings))
 
 
+@pytest.mark.parametrize(
+    "objective",
+    [
+        "objective.name=any_order objective.block_size=all,4,1 objective.prompt_share=0.5",
+        "objective.name=block objective.block_size=4 objective.ar_weight=0.5",
+    ],
+    ids=["any_order", "block"],
+)
+def test_the_two_stream_objectives_keep_both_promises(data, tmp_path, objective):
+    settings = (*objective.split(), "data.per_document=true")
+    alone = train(data, tmp_path / "alone", *settings)
+    split = train(data, tmp_path / "split", *settings, *LAYOUTS["interleaved-dp2"], "parallel.tp=2")
+    assert_same_curves(split, alone)
+    assert_same_curves(train(data, rewound(split, tmp_path / "moved", 4), *settings), alone)
+    assert curves(train(data, rewound(alone, tmp_path / "resumed", 4), *settings)) == curves(alone)
+
+
 def test_under_torchrun_dp_takes_the_ranks_that_are_left(finished, data, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *local, "-m", "mdlm_megatron", *command(data, tmp_path)], check=True, env=os.environ)
+    subprocess.run([*TORCHRUN, *command(data, tmp_path)], check=True)
     assert records(tmp_path)[0]["world_size"] == 2
     assert_same_curves(tmp_path, finished("alone", ()))
 

@@ -99,6 +99,7 @@ def test_a_torn_line_and_a_half_written_checkpoint_are_dropped(data, tmp_path):
     (run / "checkpoints" / ".step-00000006.partial").mkdir()
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
+    assert main(command(data, run, "train.steps=4")) == 2  # step 4 was not validated, so it is no end
     assert curves(train(data, run, "train.steps=8")) == curves(straight)
     assert len(list((run / "checkpoints").iterdir())) == 2
 

@@ -1,0 +1,25 @@
+"""The bound, perplexity and bits per byte on a prepared split."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from mdlm_megatron.cli.model_options import add_model_arguments, as_json, check_out, open_model, write_lines
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--data", metavar="DIR", type=Path, required=True, help="a folder written by mdlm prepare")
+    add("--split", default="val", help="val (the default) or train")
+    add("--samples", metavar="N", type=int, help="use a fixed random subset; default: every sample")
+    add("--orders", metavar="K", type=int, help="orders per sample, for any-order models (default: 4)")
+    add("--json", action="store_true", help="one JSON object in place of the table")
+    add("--out", metavar="FILE", type=Path, help="default: stdout")
+
+
+def run(arguments: Namespace) -> None:
+    check_out(arguments.out, None)
+    with open_model(arguments) as model:
+        result = model.evaluate(arguments.data, arguments.split, arguments.samples, arguments.orders)
+    table = [f"{name:<18}{f'{value:.4f}' if isinstance(value, float) else value}" for name, value in result.items()]
+    write_lines(as_json([result]) if arguments.json else table, arguments.out)

@@ -1,0 +1,58 @@
+"""Generate text, or fill in the mask tokens of a prompt."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from mdlm_megatron.cli.model_options import add_model_arguments, as_json, check_out, open_model, write_lines
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", default="", help="default: the empty prompt")
+    source.add_argument("--input", metavar="F.jsonl", type=Path, help='lines of {"prompt": ...} or {"tokens": ...}')
+    add = parser.add_argument
+    add("--out", metavar="F.jsonl", type=Path, help="default: stdout")
+    add("--plain", action="store_true", help="write only the text, as for one prompt on a terminal")
+    add("--length", metavar="N", type=int, required=True, help="new positions after the prompt")
+    add("--order", help="confidence, entropy, margin, left_to_right, random or ancestral")
+    add("--tokens-per-step", metavar="K", type=int)
+    add("--threshold", metavar="P", type=float, help="in place of K: fill all positions at least this confident")
+    add("--block-size", metavar="B", help="a number, or all")
+    add("--temperature", metavar="T", type=float)
+    add("--top-k", metavar="K", type=int)
+    add("--top-p", metavar="P", type=float)
+    add("--ties", help="isolated or ordered")
+    add("--stop", metavar="TOKEN", action="append", default=[], help="stop here too; may be repeated")
+    add("--stop-id", metavar="ID", action="append", default=[], type=int, help="the same, by id")
+    add("--ignore-eos", action="store_true", help="do not stop at the end-of-text token")
+    add("--defer-stop", action="store_true", help="select positions that predict a stop token last")
+    add("--decoder", help="any_order forces that decoder; default: the checkpoint's objective")
+    add("--seed", metavar="S", type=int)
+
+
+def run(arguments: Namespace) -> None:
+    from mdlm_megatron.cli.live import LiveText, printable
+    from mdlm_megatron.console import say
+    from mdlm_megatron.data.records import read_records
+    from mdlm_megatron.inference.options import Decoding
+    from mdlm_megatron.parallel.job import is_lead
+
+    check_out(arguments.out, arguments.input)
+    with open_model(arguments) as model:
+        options = {name: getattr(arguments, name) for name in Decoding.model_fields}
+        eos = [] if arguments.ignore_eos else [model.checkpoint.vocabulary.eos_id]
+        options["stop"] = [*eos, *arguments.stop, *arguments.stop_id]
+        records = read_records(arguments.input) if arguments.input else [("--prompt", {"prompt": arguments.prompt})]
+        live = LiveText(model.checkpoint.path) if not arguments.input and sys.stderr.isatty() else None
+        results = model.generate_records(records, live, **options)
+        to_terminal = not arguments.out and sys.stdout.isatty()
+        if arguments.plain or (to_terminal and not arguments.input):
+            write_lines((printable(r["text"]) if to_terminal else r["text"] for r in results), arguments.out)
+            return
+        if (arguments.decoder or model.config.objective.name) in ("mdlm", "block") and is_lead():
+            say(
+                "note: logprobs are those of the pass that drew each token; only any-order output can be scored exactly"
+            )
+        write_lines(as_json(results), arguments.out)

@@ -1,0 +1,207 @@
+"""`load`, then `generate`, `score` and `evaluate`. The commands are thin layers over this."""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import batched
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ValidationError
+
+from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.config.files import explain
+from mdlm_megatron.config.layout import resolve_parallel, world_size
+from mdlm_megatron.config.schema import ParallelConfig
+from mdlm_megatron.console import Progress, say
+from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.tokenizer import check_same_tokenizer, load_tokenizer
+from mdlm_megatron.errors import UserError, one_of
+from mdlm_megatron.inference import results
+from mdlm_megatron.inference.canvas import Canvas
+from mdlm_megatron.inference.options import check_decoder, resolve_decoding
+from mdlm_megatron.inference.requests import Reader, Record, Scored, from_python
+from mdlm_megatron.inference.results import Result
+from mdlm_megatron.parallel.job import Member, is_lead, outer_member, resolve_device
+from mdlm_megatron.parallel.launch import Ranks
+
+if TYPE_CHECKING:
+    from mdlm_megatron.inference.engine import Engine
+
+Records = Iterable[tuple[str, Record]]  # each with its place, for messages
+
+_TOKENS_PER_BATCH = 16_384
+_MOST_SAMPLES_PER_BATCH = 64
+
+
+def load(path: str | Path, **settings: Any) -> "Model":
+    """`path` is a run directory or a checkpoint. `settings` are those of `Model`."""
+    model = Model(path, **settings)
+    model.start()
+    return model
+
+
+class Model:
+    """Starts `tp * pp * dp` local ranks, or joins an outer job, whose ranks must all make the same calls."""
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        tp: int = 1,
+        pp: int = 1,
+        dp: int | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        batch_size: int | None = None,
+    ) -> None:
+        self.checkpoint = Checkpoint.find(Path(path))
+        self.config, self.tokenizer = self.checkpoint.info.config, load_tokenizer(self.checkpoint.path)
+        self.limit = self.config.data.seq_len or 0
+        member = outer_member()
+        try:
+            # A decoding step has too few rows to gain from sequence parallelism.
+            layout = ParallelConfig(tp=tp, pp=pp, dp=dp, sequence=False)
+        except ValidationError as error:
+            raise UserError(f"parallel.{explain(error, depth=1)}") from None
+        self.layout = resolve_parallel(layout, self.config.model, member.size if member else None)
+        _check_choice("run.device", device, ("auto", "cpu", "cuda"))
+        _check_choice("train.precision", precision, ("auto", "fp32", "bf16"))
+        self.device = resolve_device(device, 1 if member else world_size(self.layout))
+        self.precision = {"cpu": "fp32", "cuda": "bf16"}[self.device] if precision == "auto" else precision
+        fitting = min(max(_TOKENS_PER_BATCH // self.limit, 1), _MOST_SAMPLES_PER_BATCH)
+        self.batch_size = fitting if batch_size is None else _at_least("batch_size", batch_size, 1)
+        self._reader, self._key = Reader(self.tokenizer, self.limit), uuid.uuid4()
+        self._ranks: Ranks | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        # After a failure in an outer job the other ranks may never join a teardown.
+        if kind is None or not outer_member():
+            self.close()
+
+    def start(self) -> Ranks:
+        """Loads the weights, unless they are loaded."""
+        if self._ranks is None or not self._ranks.alive:
+            layout = self.layout
+            if is_lead():
+                say(
+                    f"{self.checkpoint.path}: {self.config.objective.name} on {self.device}, "
+                    f"precision={self.precision} tp={layout.tp} pp={layout.pp} dp={layout.dp} "
+                    f"batch_size={self.batch_size}"
+                )
+            ranks = Ranks(world_size(layout), self.device)
+            ranks.call(_open, self._key, self.checkpoint, layout, self.device, self.precision)
+            self._ranks = ranks
+        return self._ranks
+
+    def close(self) -> None:
+        ranks, self._ranks = self._ranks, None
+        if ranks and ranks.alive:
+            with ranks:
+                ranks.call(_close, self._key)
+
+    def generate(self, prompts: Sequence[Any], length: int, **options: Any) -> list[Result]:
+        """A prompt is a text, a list of token ids, or a record as in a file. For `options` see docs/decoding.md."""
+        return list(self.generate_records(from_python(prompts, "prompt"), length=length, **options))
+
+    def score(self, items: Sequence[Any], **options: Any) -> list[Result]:
+        """An item is a result of `generate`, a text, or a list of token ids. `options` are `score_records`'."""
+        return list(self.score_records(from_python(items, "text"), **options))
+
+    def generate_records(
+        self, records: Records, watch: Callable[[Canvas], None] | None = None, **asked: Any
+    ) -> Iterator[Result]:
+        """Checks everything now, and decodes as the result is read."""
+        if asked.get("stop") is not None:
+            asked["stop"] = [self._stop_token(stop) for stop in asked["stop"]]
+        options = resolve_decoding(self.config, self.checkpoint.vocabulary, asked)
+        prompts = [
+            self._reader.prompt(record, number, place, options.length, infilling=options.decoder != "causal")
+            for number, (place, record) in enumerate(records, 1)
+        ]
+        rounds = self._in_rounds("generate", prompts, 1, (options, self.batch_size, watch), shown=not watch)
+        return (results.sample(prompt, trajectory, options, self.tokenizer) for prompt, trajectory in rounds)
+
+    def score_records(
+        self, records: Records, *, samples: int = 64, seed: int = 0, ties: str | None = None, decoder: str | None = None
+    ) -> Iterator[Result]:
+        """Checks everything now, and scores as the result is read. `samples` and `seed` are for plain text."""
+        objective = self.config.objective.name
+        items: list[Scored] = []
+        for number, (place, record) in enumerate(records, 1):
+            items.append(item := self._reader.scored(record, number, place, ties, self.config.sample.ties))
+            if item.steps is not None and "any_order" not in (objective, decoder):
+                raise UserError(
+                    f"{place}: a trajectory has an exact likelihood only under an any_order model, and this one is "
+                    f"{objective}; leave out 'steps' for the text's bound, or force it with --decoder any_order"
+                )
+            if item.steps is None and objective == "causal" and len(item.tokens) < 2:
+                raise UserError(f"{place}: a causal model predicts nothing in a text of one token")
+        check_decoder(decoder or objective, objective)
+        draws = 1 if objective == "causal" else _at_least("samples", samples, 1)
+        rounds = self._in_rounds("score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size))
+        return (results.score(item, found, exact=objective == "causal") for item, found in rounds)
+
+    def evaluate(
+        self, data: str | Path, split: str = "val", samples: int | None = None, orders: int | None = None
+    ) -> Result:
+        """The bound on a prepared split, or on `samples` of its samples. Any-order models try `orders` orders each."""
+        manifest, objective = Manifest.find(Path(data), "--data "), self.config.objective
+        _check_choice("--split", split, list(manifest.splits))
+        check_same_tokenizer(Path(data), self.checkpoint.path)
+        if orders is not None and objective.name != "any_order":
+            raise UserError(f"orders has no meaning for a model trained as {objective.name}; leave it out")
+        draws = _at_least("orders", 4 if orders is None else orders, 1) if objective.name == "any_order" else 1
+        limit = None if samples is None else _at_least("samples", samples, 1)
+        found = self.start().call(_call, self._key, "evaluate", Path(data), split, self.batch_size, limit, draws)
+        return results.evaluation(found, self.config, manifest.splits[split], draws)
+
+    def _in_rounds[T](
+        self, method: str, items: list[T], batches: int, arguments: tuple[Any, ...], shown: bool = True
+    ) -> Iterator[tuple[T, Any]]:
+        """Each round gives every replica `batches` batches, so results flow out and memory stays flat."""
+        ranks = self.start() if items else None
+        with Progress(method, len(items), "sample", shown=shown and is_lead()) as progress:
+            for part in batched(items, self.batch_size * batches * (self.layout.dp or 1)):
+                assert ranks is not None
+                yield from zip(part, ranks.call(_call, self._key, method, part, *arguments), strict=True)
+                progress.advance(len(part))
+
+    def _stop_token(self, stop: int | str) -> int:
+        if not isinstance(stop, str):
+            return stop
+        tokens = self._reader.with_markers(stop).tolist()
+        if len(tokens) != 1:
+            raise UserError(f"the stop text {stop!r} is {len(tokens)} tokens, {tokens}; give one token, or its id")
+        return int(tokens[0])
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{name}={value} is not available here; use {one_of(choices)}")
+
+
+def _at_least(name: str, value: int, low: int) -> int:
+    if type(value) is not int or value < low:
+        raise UserError(f"{name}={value!r} is not valid; use a whole number from {low}")
+    return value
+
+
+# What follows runs on the ranks.
+_engines: dict[uuid.UUID, "Engine"] = {}
+
+
+def _open(member: Member, key: uuid.UUID, *arguments: Any) -> None:
+    from mdlm_megatron.inference.engine import Engine
+
+    _engines[key] = Engine(member, *arguments)
+
+
+def _call(_: Member, key: uuid.UUID, method: str, *arguments: Any) -> Any:
+    return getattr(_engines[key], method)(*arguments)
+
+
+def _close(_: Member, key: uuid.UUID) -> None:
+    _engines.pop(key).close()

@@ -1,0 +1,76 @@
+"""The samples of one batch while they are filled in. Every rank of a replica keeps the same one, on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mdlm_megatron.diffusion.randomness import generator
+from mdlm_megatron.diffusion.trajectory import GIVEN, UNFILLED
+from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.requests import Prompt
+from mdlm_megatron.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """`end` is the place of the first generated stop token, or the length."""
+
+    tokens: list[int]
+    steps: list[int]
+    logprobs: list[float]
+    end: int
+
+
+class Canvas:
+    """All arrays are [b, L], for the longest sample. `step` is the number of steps taken."""
+
+    def __init__(self, prompts: Sequence[Prompt], options: Decoding, vocabulary: Vocabulary) -> None:
+        self.prompts, self.options, self.vocabulary = prompts, options, vocabulary
+        self.lengths = np.array([len(prompt.tokens) + options.length for prompt in prompts])
+        self.positions = np.arange(max(self.lengths.max(), 1))
+        self.tokens = np.full((len(prompts), len(self.positions)), vocabulary.mask_id)
+        for row, prompt in zip(self.tokens, prompts, strict=True):
+            row[: len(prompt.tokens)] = prompt.tokens
+        self.steps = np.where(self.tokens == vocabulary.mask_id, UNFILLED, GIVEN)
+        self.logprobs = np.zeros(self.tokens.shape)
+        self.real = self.positions < self.lengths[:, None]
+        self.open = self.real & (self.steps == UNFILLED)  # still to be filled
+        self.step = 0
+        self.block_size = (
+            len(self.positions) if options.block_size == "all" else min(options.block_size, len(self.positions))
+        )
+        # Block diffusion's blocks lie where they lay in training. The others' are runs of what is to be filled.
+        counted = self.real if options.decoder == "block" else self.open
+        self.blocks = (counted.cumsum(1) - counted) // self.block_size
+        self._first_stop = np.full(len(prompts), len(self.positions))
+
+    def uniforms(self, purpose: str) -> np.ndarray:
+        """Float64, and a function of (seed, sample id, position) alone."""
+        streams = (generator(self.options.seed, f"{purpose} {prompt.id}") for prompt in self.prompts)
+        return np.stack([stream.random(len(self.positions)) for stream in streams])
+
+    def candidates(self) -> np.ndarray:
+        """The open positions of each sample's first unfinished block."""
+        current = np.take_along_axis(self.blocks, self.open.argmax(1)[:, None], 1)
+        return self.open & (self.blocks == current)
+
+    def fill(self, samples: np.ndarray, positions: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> None:
+        self.step += 1
+        where = samples, positions
+        self.tokens[where], self.steps[where], self.logprobs[where], self.open[where] = (
+            tokens,
+            self.step,
+            logprobs,
+            False,
+        )
+        stops = np.isin(tokens, self.options.stop)
+        np.minimum.at(self._first_stop, samples[stops], positions[stops])
+        self.open[self.open.argmax(1) > self._first_stop] = False
+
+    def result(self, sample: int) -> Trajectory:
+        length = self.lengths[sample]
+        steps = self.steps[sample, :length]
+        tokens = np.where(steps == UNFILLED, self.vocabulary.eos_id, self.tokens[sample, :length])
+        end = int(min(self._first_stop[sample], length))
+        return Trajectory(tokens.tolist(), steps.tolist(), self.logprobs[sample, :length].tolist(), end)

@@ -1,0 +1,70 @@
+"""One rank's side of a loaded model. DP replicas split the work, and every rank gets all results."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import batched
+from pathlib import Path
+
+from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.checkpoint.tensors import load_tensors, model_weights
+from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.config.schema import ParallelConfig
+from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.inference.bound import Estimate
+from mdlm_megatron.inference.canvas import Canvas, Trajectory
+from mdlm_megatron.inference.decoding import decode
+from mdlm_megatron.inference.evaluation import Evaluation, evaluate
+from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.requests import Prompt, Scored
+from mdlm_megatron.inference.scoring import score_text, score_trajectories
+from mdlm_megatron.inference.views import view_of
+from mdlm_megatron.parallel.job import Device, Member
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.parallel.world import join
+
+
+class Engine:
+    def __init__(
+        self, member: Member, checkpoint: Checkpoint, layout: ParallelConfig, device: Device, precision: str
+    ) -> None:
+        self._trained, self._vocabulary = checkpoint.info.config, checkpoint.vocabulary
+        self._objective = build_objective(self._trained.objective, self._vocabulary)
+        with ExitStack() as stack:
+            self._world = stack.enter_context(join(member, layout, device))
+            chunks = build_chunks(self._world, self._trained.model, self._vocabulary, precision=precision)
+            load_tensors(model_weights(chunks), checkpoint.path)
+            self._pipeline = Pipeline(self._world, chunks)
+            self.close = stack.pop_all().close
+
+    def generate(
+        self, prompts: Sequence[Prompt], options: Decoding, batch_size: int, watch: Callable[[Canvas], None] | None
+    ) -> list[Trajectory]:
+        results = []
+        for part in batched(self._share(prompts), batch_size):
+            canvas = Canvas(part, options, self._vocabulary)
+            view = view_of(canvas, causal_context=self._trained.objective.ar_weight > 0)
+            results += decode(self._pipeline, canvas, view, watch if self._world.rank == 0 else None)
+        return self._merged(results)
+
+    def score(self, items: Sequence[Scored], draws: int, seed: int, batch_size: int) -> list[list[float] | Estimate]:
+        own = self._share(items)
+        trajectories = [item for item in own if item.steps is not None]
+        exact = iter(score_trajectories(self._pipeline, trajectories, self._vocabulary.mask_id, batch_size))
+
+        def bound(item: Scored) -> Estimate:
+            return score_text(self._pipeline, self._objective, item.tokens, draws, seed, batch_size)
+
+        return self._merged([bound(item) if item.steps is None else next(exact) for item in own])
+
+    def evaluate(self, folder: Path, split: str, batch_size: int, limit: int | None, draws: int) -> Evaluation:
+        data = self._trained.data
+        dataset = Dataset(folder, split, data.seq_len or 0, data.per_document)
+        return evaluate(self._pipeline, self._objective, dataset, batch_size, limit, draws)
+
+    def _share[T](self, items: Sequence[T]) -> Sequence[T]:
+        """May be empty."""
+        return items[self._world.dp_rank :: self._world.dp_size]
+
+    def _merged[T](self, results: list[T]) -> list[T]:
+        shares = [share for share in self._world.gather(results if self._world.speaks else None) if share is not None]
+        return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]

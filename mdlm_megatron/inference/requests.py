@@ -1,0 +1,130 @@
+"""Checks what is to be decoded or scored, all of it before any work, and names the place of a mistake."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mdlm_megatron.data.records import checked_text, find_field
+from mdlm_megatron.data.tokenizer import Tokenizer
+from mdlm_megatron.diffusion.trajectory import UNFILLED
+from mdlm_megatron.errors import UserError
+
+Record = Mapping[str, Any]
+_LARGEST_STEP = 2**31
+_MOST_CHARACTERS_PER_TOKEN = 1024  # lets a far too long text be refused without tokenizing it
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: int | str
+    tokens: np.ndarray  # the mask token where there is something to fill in
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A trajectory, or plain text if `steps` is None."""
+
+    id: int | str
+    tokens: np.ndarray
+    steps: np.ndarray | None
+    ordered: bool
+
+
+def from_python(items: Sequence[Any], text_key: str) -> Iterator[tuple[str, Record]]:
+    """Each item is a text, a list of token ids, or a record like a line of a file."""
+    if isinstance(items, str | Mapping):
+        raise UserError(f"expected a list, not a {type(items).__name__}; write [item] for a single one")
+    for number, item in enumerate(items, 1):
+        key = text_key if isinstance(item, str) else "tokens"
+        yield f"item {number}", item if isinstance(item, Mapping) else {key: item}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`limit` is the length that the model was trained at. `number` counts the records from 1."""
+
+    tokenizer: Tokenizer
+    limit: int
+
+    def prompt(self, record: Record, number: int, place: str, length: int, infilling: bool) -> Prompt:
+        text, listed = (find_field(record, name) for name in ("prompt", "tokens"))
+        if bool(text) == bool(listed):
+            raise _needs(record, place, "either 'prompt' or 'tokens'")
+        tokens = self.with_markers(self._text(record, text, place)) if text else self._tokens(record, listed, place)
+        if len(tokens) + length > self.limit:
+            room = self.limit - len(tokens)
+            raise UserError(
+                f"{place}: a prompt of {len(tokens)} tokens and length {length} pass the model's limit of "
+                f"{self.limit}; {f'use length {room} or less' if room > 0 else 'shorten the prompt'}"
+            )
+        if not infilling and (tokens == self.tokenizer.info.vocabulary.mask_id).any():
+            raise UserError(f"{place}: the prompt holds a mask token, and a causal model can't fill one in")
+        return Prompt(_id(record, number, place), tokens)
+
+    def scored(self, record: Record, number: int, place: str, ties: str | None, default_ties: str) -> Scored:
+        """The tie rule is the one asked for, else the one that the record was sampled under."""
+        text, listed, when = (find_field(record, name) for name in ("text", "tokens", "steps"))
+        if not listed and (when or not text):
+            raise _needs(record, place, "'tokens'" if when else "'text' or 'tokens'")
+        tokens = (
+            self._tokens(record, listed, place)
+            if listed
+            else self.tokenizer.encode([self._text(record, text, place)])[0]
+        )
+        if len(tokens) > self.limit:
+            raise UserError(f"{place}: {len(tokens)} tokens pass the model's limit of {self.limit}; split the text")
+        steps = _integers(record, when, place, UNFILLED, _LARGEST_STEP) if when else None
+        if steps is not None and len(steps) != len(tokens):
+            raise UserError(f"{place}: {len(tokens)} tokens but {len(steps)} steps; give one step per token")
+        filled = tokens if steps is None else tokens[steps != UNFILLED]
+        if (mask := self.tokenizer.info.vocabulary.mask_id) in filled:
+            raise UserError(f"{place}: the tokens hold the mask token {mask}, which has no probability")
+        if steps is None and not len(tokens):
+            raise UserError(f"{place}: the text is empty, so it has no bound per token")
+        ties = ties or record.get("ties") or default_ties
+        if ties not in ("isolated", "ordered"):
+            raise UserError(f"{place}: ties={ties!r} is not valid; use isolated or ordered")
+        return Scored(_id(record, number, place), tokens, steps, ties == "ordered")
+
+    def _text(self, record: Record, key: str, place: str) -> str:
+        text = checked_text(record[key], key, place)
+        if len(text) > self.limit * _MOST_CHARACTERS_PER_TOKEN:
+            raise UserError(f"{place}: {len(text):,} characters are far past the model's limit of {self.limit} tokens")
+        return text
+
+    def _tokens(self, record: Record, key: str, place: str) -> np.ndarray:
+        return _integers(record, key, place, 0, self.tokenizer.info.vocabulary.size - 1)
+
+    def with_markers(self, text: str) -> np.ndarray:
+        """In a prompt, unlike in a corpus, the mask and end-of-text tokens may be spelled out."""
+        vocabulary = self.tokenizer.info.vocabulary
+        markers = {self.tokenizer.decode([token]): token for token in (vocabulary.mask_id, vocabulary.eos_id)}
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text)
+        encoded = self.tokenizer.encode(parts)
+        return np.concatenate(
+            [[markers[part]] if part in markers else ids for part, ids in zip(parts, encoded, strict=True)]
+        )
+
+
+def _needs(record: Record, place: str, what: str) -> UserError:
+    return UserError(f"{place}: needs {what} (fields: {', '.join(map(repr, record)) or 'none'})")
+
+
+def _id(record: Record, number: int, place: str) -> int | str:
+    given = record.get("id", number)
+    if type(given) not in (int, str):
+        raise UserError(f"{place}: id={given!r} is not valid; use a whole number or a string")
+    return given
+
+
+def _integers(record: Record, key: str, place: str, low: int, high: int) -> np.ndarray:
+    values = record[key].tolist() if hasattr(record[key], "tolist") else record[key]
+    if not isinstance(values, list | tuple):
+        raise UserError(f"{place}: {key!r} holds a {type(values).__name__}, not a list of whole numbers")
+    for index, value in enumerate(values):
+        if type(value) is not int or not low <= value <= high:
+            raise UserError(f"{place}: {key}[{index}] is {value!r}; it must be a whole number from {low} to {high}")
+    return np.array(values, np.int64)

@@ -1,0 +1,70 @@
+"""The records that `sample`, `score` and `eval` give back. docs/decoding.md and docs/scoring.md list their fields."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.data.manifest import SplitInfo
+from mdlm_megatron.data.tokenizer import Tokenizer
+from mdlm_megatron.errors import RunError
+from mdlm_megatron.inference.canvas import Trajectory
+from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.requests import Prompt, Scored
+
+if TYPE_CHECKING:
+    from mdlm_megatron.inference.bound import Estimate
+    from mdlm_megatron.inference.evaluation import Evaluation
+
+Result = dict[str, Any]
+
+
+def sample(prompt: Prompt, trajectory: Trajectory, options: Decoding, tokenizer: Tokenizer) -> Result:
+    kept = trajectory.tokens[: trajectory.end]
+    text, head = tokenizer.decode(kept), tokenizer.decode(kept[: len(prompt.tokens)])
+    return {
+        "id": prompt.id,
+        "text": text,
+        # Decoded alone, the new tokens could lose their leading space.
+        "completion": text[len(os.path.commonprefix([text, head])) :],  # noqa: RUF071
+        "tokens": trajectory.tokens,
+        "steps": trajectory.steps,
+        "logprobs": trajectory.logprobs,
+        "decoder": options.decoder,
+    } | ({"ties": options.ties} if options.decoder == "any_order" else {})
+
+
+def score(item: Scored, found: "list[float] | Estimate", exact: bool) -> Result:
+    if isinstance(found, list):
+        return {"id": item.id, "logprobs": found, "logprob": _finite(math.fsum(found))}
+    return {
+        "id": item.id,
+        "nelbo": _finite(found.nelbo),
+        "stderr": 0.0 if exact else found.stderr,
+        "count": found.tokens,
+    }
+
+
+def evaluation(found: "Evaluation", trained: Config, split: SplitInfo, orders: int) -> Result:
+    def figures(estimate: "Estimate", prefix: str = "") -> Result:
+        return {
+            f"{prefix}nelbo": _finite(estimate.nelbo),
+            f"{prefix}stderr": estimate.stderr,
+            f"{prefix}perplexity": math.exp(min(estimate.nelbo, 700)),
+            f"{prefix}bits_per_byte": split.bits_per_byte(estimate.nelbo),
+        }
+
+    objective = trained.objective
+    result = figures(found.mean) | {"samples": found.samples, "tokens": found.mean.tokens, "objective": objective.name}
+    result |= {"seq_len": trained.data.seq_len, "per_document": trained.data.per_document}
+    if objective.name in ("any_order", "block"):
+        result["block_size"] = objective.block_sizes[0] or "all"
+    if objective.name == "any_order":
+        result |= {"orders": orders} | figures(found.weighted, "iw_")
+    return result
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise RunError(f"the model gave a log-probability of {value}; its weights are not usable")
+    return value

@@ -1,0 +1,23 @@
+"""Keys and values of this rank's layers and heads, in slots that the batch chooses."""
+
+import torch
+from torch import Tensor
+
+
+class KVCache:
+    """Allocated once per layer, at its first write. Keys are stored after RoPE."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._layers: dict[int, Tensor] = {}
+
+    def update(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, used: int) -> tuple[Tensor, Tensor]:
+        """Writes key and value [b, groups/tp, s, d] at slots [b, s], and returns the first `used` slots."""
+        samples, groups, _, size = key.shape
+        if layer not in self._layers:
+            # Zeros, since a hidden slot still enters the product with weight 0, and 0 x NaN is NaN.
+            self._layers[layer] = key.new_zeros(2, samples, groups, self._slots, size)
+        keys, values = self._layers[layer]
+        where = torch.arange(samples, device=key.device)[:, None], slice(None), slots
+        keys[where], values[where] = key.transpose(1, 2), value.transpose(1, 2)
+        return keys[:, :, :used], values[:, :, :used]
