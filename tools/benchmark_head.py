@@ -25,10 +25,11 @@ def benchmark(member: Member, device: Device, options: Namespace) -> None:
 
     with join(member, ParallelConfig(), device) as world:
         on_gpu, size, tp = device == "cuda", options.vocabulary, world.groups.tp
-        config = transformer_config(Architecture(hidden=options.hidden), bf16=on_gpu, perform_initialization=True)
+        config = transformer_config(Architecture(hidden=options.hidden), bf16=on_gpu)
         layer = ColumnParallelLinear(
             options.hidden, size, config=config, init_method=config.init_method, bias=False, tp_group=tp
         )
+        torch.nn.init.normal_(layer.weight, std=0.02)
         clean = torch.randint(size - 1, (SAMPLES, options.tokens // SAMPLES))
         batch = MDLM(size - 1).batch(Samples.of(clean), Draw(0, 1, range(SAMPLES), SAMPLES)).to(world.device)
         clean = clean.to(world.device)

@@ -13,8 +13,9 @@ _ONE_AS_BITS = 0x3F800000  # float32 values from 0 to 1 are ordered as their bit
 
 
 def _logits(rows: Rows, hidden: Tensor) -> Tensor:
-    """[n, V/tp] float32."""
-    return rows.shard.exclude_((hidden @ rows.weight.t()).float())
+    """[n, V/tp] float32. For a few rows, a CPU is twice as fast with the large matrix on the left."""
+    logits = hidden @ rows.weight.t() if hidden.is_cuda else (rows.weight @ hidden.t()).t()
+    return rows.shard.exclude_(logits.float())
 
 
 def measure(rows: Rows, options: Decoding) -> Confidence:
@@ -54,6 +55,7 @@ def draw(rows: Rows, hidden: Tensor, uniforms: Tensor, options: Decoding) -> Ten
 
 def _draw(logits: Tensor, shard: VocabShard, uniforms: Tensor, options: Decoding) -> Tensor:
     """The inverse CDF, in float64: float32 can't reach the tail, which lowers the temperature (arXiv:2409.02908)."""
+    logits = logits.contiguous()
     shifted = logits.sub_(shard.gather(logits.amax(1)).amax(0)[:, None])
     weights = shifted.double().exp_()
     mass = weights.sum(1)
