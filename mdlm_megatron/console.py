@@ -1,5 +1,6 @@
 """Progress and notes, on stderr: a bar on a terminal, plain lines in a batch log."""
 
+import shutil
 import sys
 import time
 from typing import Self
@@ -19,13 +20,15 @@ class Progress:
         self._first = self._done = done
         self._started = self._last_line = time.monotonic()
         self._status = ""
+        size = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that reports no size
         self._bar = tqdm(
             desc=label,
             total=total,
             initial=done,
             unit=unit,
             unit_scale=unit == "B",
-            dynamic_ncols=True,
+            ncols=size.columns - 1,
+            nrows=size.lines,
             smoothing=0.05,
             leave=False,
             disable=not (shown and sys.stderr.isatty()),

@@ -9,6 +9,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def mdlm(tmp_path, capsys):
             path.write_text("".join((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in lines))
         capsys.readouterr()
         given = [] if lines is None else ["--input", str(path)]
-        assert main([command, str(model), *given, *arguments.split()]) == status
+        assert main([command, str(model), "run.device=cpu", *given, *arguments.split()]) == status
         run.out, run.err = capsys.readouterr()
         return run.err if status else [json.loads(line) for line in run.out.splitlines()]
 
@@ -271,9 +272,18 @@ def test_mistakes_in_python_leave_the_model_usable(trained):
         assert model.generate([], 2) == []
 
 
+def test_the_example_in_the_docs_runs(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(data, "runs/quickstart/any-order", "objective.name=any_order", "train.steps=1", "data.seq_len=32")
+    page, names = (Path(__file__).parents[2] / "docs" / "decoding.md").read_text(), {}
+    exec(page.split("```python")[1].split("```")[0].replace('any-order")', 'any-order", device="cpu")'), names)
+    assert names["exact"][1]["logprobs"] == pytest.approx(names["samples"][1]["logprobs"], abs=1e-4)
+    assert names["bounds"][0]["count"] == 16
+
+
 def test_under_torchrun_one_rank_writes(mdlm, trained, tmp_path):
     expected = mdlm("sample", trained("any_order"), SAMPLE, PROMPTS)
-    arguments = ["sample", str(trained("any_order")), "--input", str(tmp_path / "input.jsonl"), *SAMPLE.split()]
+    arguments = ["sample", str(trained("any_order")), "--input", str(tmp_path / "input.jsonl"), *SAMPLE.split(), "run.device=cpu"]
     assert_same([json.loads(line) for line in subprocess.check_output([*TORCHRUN, *arguments]).splitlines()], expected)
 
 
