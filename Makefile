@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUICKSTART := runs/quickstart
 
-.PHONY: install quickstart test lint lock
+.PHONY: install quickstart test test-gpu lint lock
 
 install: $(READY)
 
@@ -20,6 +20,11 @@ $(QUICKSTART)/data/dataset.json: | $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+
+# Installs nothing: in a container, the Python at hand is the one to test.
+PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

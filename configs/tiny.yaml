@@ -13,7 +13,7 @@ model:
   rope_base: 100 # for 64 positions; most of the usual base's frequencies would never turn
   init_std: 0.05
 train:
-  steps: 2600
+  steps: 2800
   global_batch: 16
 optimizer:
   lr: 3e-3

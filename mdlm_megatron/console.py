@@ -5,17 +5,19 @@ import sys
 import time
 from typing import Self
 
-from tqdm import tqdm
-
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    # tqdm is imported late, so that the model and the decoders run where it is missing.
+    bars = sys.modules.get("tqdm")
+    (bars.tqdm.write if bars else print)(message, file=sys.stderr)
 
 
 class Progress:
     def __init__(self, label: str, total: int, unit: str, *, done: int = 0, shown: bool = True) -> None:
+        from tqdm import tqdm
+
         self._label, self._total, self._unit, self._shown = label, total, unit, shown
         self._first = self._done = done
         self._started = self._last_line = time.monotonic()
@@ -51,4 +53,4 @@ class Progress:
             self._last_line = now
             left = (now - self._started) * (self._total - self._done) / (self._done - self._first)
             count = f"{self._unit} {self._done:,}/{self._total:,}"
-            say(f"{self._label}: {count}, {tqdm.format_interval(left)} left  {self._status}".rstrip())
+            say(f"{self._label}: {count}, {self._bar.format_interval(left)} left  {self._status}".rstrip())

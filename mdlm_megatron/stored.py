@@ -43,6 +43,12 @@ class Stored(BaseModel):
             raise UserError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
+def why_not_writable(folder: Path) -> str:
+    """Empty if the folder can be made, or written to."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return "" if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is no writable folder"
+
+
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     partial.write_text(text, encoding="utf-8")

@@ -17,3 +17,8 @@ class Vocabulary:
                 raise ValueError(f"{name}={value} is outside the vocabulary; use 0 to {self.size - 1}")
         if self.mask_id == self.eos_id:
             raise ValueError(f"mask_id and eos_id are both {self.mask_id}; the mask needs an id of its own")
+
+
+def columns_per_rank(size: int, tp: int) -> int:
+    """Padded to a multiple of 64, for tensor cores."""
+    return -(-size // (tp * 64)) * 64

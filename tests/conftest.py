@@ -1,16 +1,19 @@
+import contextlib
 import json
 import os
 import random
 
 import pytest
-from hypothesis import settings
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+    settings.load_profile("seeded")
 
 WORDS = ["the", "a", "mask", "token", "sees", "every", "other", "rank", "of", "loss", "is", "bound", "naïve"]
 
@@ -18,10 +21,11 @@ WORDS = ["the", "a", "mask", "token", "sees", "every", "other", "rank", "of", "l
 def pytest_collection_modifyitems(items):
     import torch
 
-    if not torch.cuda.is_available():
-        for item in items:
-            if "gpu" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    # First, since a process can't go back to CUDA once its Megatron has been adapted to the CPU.
+    items.sort(key=lambda item: item.path.parent.name != "gpu")
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session")

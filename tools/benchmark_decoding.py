@@ -14,6 +14,7 @@ import measure
 import numpy as np
 import torch
 
+from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.schema import Architecture, ParallelConfig
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.diffusion.trajectory import GIVEN, UNFILLED
@@ -78,7 +79,9 @@ def benchmark(member: Member, device: Device, options: Namespace) -> None:
     random = np.random.default_rng(0)
     prompts = [Prompt(i, random.integers(50_000, size=options.prompt)) for i in range(options.batch)]
     with join(member, ParallelConfig(), device) as world:
-        [model] = build_chunks(world, ARCHITECTURE, VOCABULARY, precision="bf16" if device == "cuda" else "fp32")
+        [model] = build_chunks(
+            world, ARCHITECTURE, VOCABULARY, Kernels(precision="bf16" if device == "cuda" else "fp32")
+        )
         pipeline = Pipeline(world, [initialize(model, seed=0)])
         shape = (
             f"batch {options.batch}, {options.prompt} + {options.length} tokens, "

@@ -13,7 +13,7 @@ _HEAD = """# Configuration
 A config is a YAML file of sections, and `key=value` after it on the command line overrides any setting:
 `mdlm train configs/tiny.yaml train.steps=200 parallel.dp=2`. Numbers may be written `3e-4` or `1_000`, and `null`
 returns an optional setting to its default. Relative paths start from the working directory. An unknown or repeated
-key is refused.
+key is refused. `extends: other.yaml`, at the top of a file, starts from the settings of another, named relative to it.
 """
 
 

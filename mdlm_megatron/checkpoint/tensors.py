@@ -69,7 +69,7 @@ def load_tensors(held: Iterable[Held], folder: Path) -> None:
     held = list(held)
     for item in held:
         item.flat.zero_()
-    _check_index(folder / ".metadata")
+    saved_shapes(folder)  # torch is about to unpickle the index
     try:
         # Not `dist_checkpointing.load`, which also unpickles a state that we leave empty.
         TorchDistLoadShardedStrategy().load(_sharded(held), folder)
@@ -113,10 +113,12 @@ _INDEX_HELPERS = {
 }
 
 
-def _check_index(path: Path) -> None:
-    """Torch unpickles a checkpoint's index, so first make sure that it names nothing but plain data."""
+def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Refuses an index that names anything but plain data."""
+    path = folder / ".metadata"
     try:
         with path.open("rb") as file:
-            _IndexUnpickler(file).load()
+            entries = _IndexUnpickler(file).load().state_dict_metadata
+        return {name: tuple(entry.size) for name, entry in entries.items() if hasattr(entry, "size")}
     except Exception as error:  # a broken pickle can raise anything
         raise UserError(f"cannot read {path}: {error}") from None

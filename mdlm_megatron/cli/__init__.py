@@ -4,10 +4,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mdlm_megatron.cli import evaluate, prepare, sample, score, train
+from mdlm_megatron.cli import doctor, evaluate, plan, prepare, sample, score, train
 from mdlm_megatron.errors import RunError, UserError
 
-_COMMANDS = {"prepare": prepare, "train": train, "eval": evaluate, "sample": sample, "score": score}
+_COMMANDS = {
+    "prepare": prepare,
+    "train": train,
+    "eval": evaluate,
+    "sample": sample,
+    "score": score,
+    "plan": plan,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

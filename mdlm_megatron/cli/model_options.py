@@ -1,6 +1,7 @@
 """What the commands that run a trained model share: their model arguments, and where results go."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +12,7 @@ from mdlm_megatron.errors import UserError
 if TYPE_CHECKING:
     from mdlm_megatron.inference.api import Model
 
-_KEYS = ("parallel.tp", "parallel.pp", "parallel.dp", "run.device", "train.precision")
+_KEYS = ("parallel.tp", "parallel.pp", "parallel.dp", "parallel.timeout_minutes", "run.device", "train.precision")
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
@@ -31,8 +32,12 @@ def open_model(arguments: Namespace) -> "Model":
 
 
 def check_out(out: Path | None, source: Path | None) -> None:
+    from mdlm_megatron.stored import why_not_writable
+
     if out and out.is_dir():
         raise UserError(f"--out {out} is a folder; name a file")
+    if out and not out.exists() and (why := why_not_writable(out.parent)):
+        raise UserError(f"--out {out} can't be written, since {why}; choose another")
     if out and source and out.exists() and source.exists() and out.samefile(source):
         raise UserError(f"--out {out} is the input; name another file")
 
@@ -50,7 +55,7 @@ def write_lines(lines: Iterable[str], out: Path | None) -> None:
     if not is_lead():
         for _ in lines:
             pass
-    elif out is None:
+    elif out is None or (out.exists() and os.path.samestat(out.stat(), os.fstat(1))):
         for line in lines:
             print(line, flush=True)
     else:

@@ -42,8 +42,7 @@ def run(arguments: Namespace) -> None:
     check_out(arguments.out, arguments.input)
     with open_model(arguments) as model:
         options = {name: getattr(arguments, name) for name in Decoding.model_fields}
-        eos = [] if arguments.ignore_eos else [model.checkpoint.vocabulary.eos_id]
-        options["stop"] = [*eos, *arguments.stop, *arguments.stop_id]
+        options |= {"stop": arguments.stop + arguments.stop_id, "ignore_eos": arguments.ignore_eos}
         records = read_records(arguments.input) if arguments.input else [("--prompt", {"prompt": arguments.prompt})]
         live = LiveText(model.checkpoint.path) if not arguments.input and sys.stderr.isatty() else None
         results = model.generate_records(records, live, **options)

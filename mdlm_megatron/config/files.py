@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mdlm_megatron.config.schema import Config, Section
+from mdlm_megatron.config.schema import Config
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.textfile import read_text
 
@@ -28,7 +28,7 @@ _FIELDS = {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return _typed(Config, _read(Path(path)) | _parse(overrides))
+    return typed_config(_read(Path(path)) | _parse(overrides))
 
 
 def read_overrides(overrides: Sequence[str], allowed: Sequence[str]) -> dict[str, str | None]:
@@ -43,7 +43,9 @@ def dump_config(config: Config) -> str:
     return RESOLVED_HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _read(path: Path) -> Settings:
+def _read(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself, by way of {children[-1]}; remove one `extends`")
     try:
         root = yaml.compose(read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -53,7 +55,8 @@ def _read(path: Path) -> Settings:
     settings: Settings = {}
     if root is not None:
         _flatten(root, "", settings, path)
-    return settings
+    parent = settings.pop("extends", None)
+    return (_read(path.parent / parent, (*children, path.resolve())) if parent else {}) | settings
 
 
 def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
@@ -65,13 +68,13 @@ def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
         raise UserError(f"{place}: expected sections such as `train:`, each with `key: value` lines")
     elif key in Config.model_fields and node.value == "":
         pass  # a section whose lines are all commented out
-    elif key not in _FIELDS:
+    elif key not in _FIELDS and key != "extends":
         raise UserError(f"{place}: {_unknown(key)}")
     elif key in settings:
         raise UserError(f"{place}: {key} is set twice; remove one")
     elif isinstance(node, yaml.ScalarNode):
-        settings[key] = node.value if node.style else _plain(key, node.value)
-    elif "tuple" in str(_FIELDS[key].annotation) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        settings[key] = node.value if node.style or key == "extends" else _plain(key, node.value)
+    elif key == "objective.block_size" and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         settings[key] = ",".join(item.value for item in node.value)
     else:
         raise UserError(f"{place}: {key} takes a single value")
@@ -109,13 +112,13 @@ def _unknown(key: str) -> str:
     return f"unknown setting {key}; did you mean {nearest[0]}?"
 
 
-def _typed[T: Section](schema: type[T], settings: Settings) -> T:
-    tree: dict[str, Any] = {section: {} for section in schema.model_fields}
+def typed_config(settings: Settings) -> Config:
+    tree: dict[str, Any] = {section: {} for section in Config.model_fields}
     for key, value in settings.items():
         section, name = key.split(".")
         tree[section][name] = value
     try:
-        return schema.model_validate(tree)
+        return Config.model_validate(tree)
     except ValidationError as error:
         raise UserError(explain(error)) from None
 

@@ -50,6 +50,8 @@ class DataConfig(Section):
     """A folder written by `mdlm prepare`."""
     seq_len: PositiveInt | None = None
     """Tokens per sample. Default: the length that the data was prepared with."""
+    vocab_size: PositiveInt | None = None
+    """For `mdlm plan`, before the data exists. Training takes the data's own, and says so if it differs."""
     per_document: bool = False
     """A token sees only its own document within a packed sample."""
     short_share: Share = 0.0
@@ -94,12 +96,22 @@ class Architecture(Section):
     def ffn_size(self) -> int:
         return self.ffn_hidden or -(-self.hidden // 24) * 64
 
+    @property
+    def qkv_size(self) -> int:
+        return (self.heads + 2 * self.groups) * self.head_size
+
+    @property
+    def layer_matrices(self) -> int:
+        """The parameters in one layer's matrices."""
+        return self.hidden * (self.qkv_size + self.heads * self.head_size + 3 * self.ffn_size)
+
+    @property
+    def layer_norms(self) -> int:
+        return 2 * self.hidden + 2 * self.head_size * self.qk_norm
+
     def parameters(self, vocabulary_size: int) -> int:
-        qkv = (self.heads + 2 * self.groups) * self.head_size
-        matrices = self.hidden * (qkv + self.heads * self.head_size + 3 * self.ffn_size)
-        vectors = 2 * self.hidden + 2 * self.head_size * self.qk_norm + qkv * self.qkv_bias
-        embeddings = vocabulary_size * self.hidden * (1 if self.tie_embeddings else 2)
-        return self.layers * (matrices + vectors) + self.hidden + embeddings
+        layer = self.layer_matrices + self.layer_norms + self.qkv_size * self.qkv_bias
+        return self.layers * layer + self.hidden + vocabulary_size * self.hidden * (1 if self.tie_embeddings else 2)
 
     def explicit(self) -> "Architecture":
         """With the defaults worked out, so that equal models compare equal."""
@@ -181,13 +193,24 @@ class TrainConfig(Section):
     micro_batch: PositiveInt | None = None
     """Samples per forward pass. Default: as many as keep the pipeline full, up to 8,192 tokens."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU. `fp8` is refused: it is not built yet."""
+    """`auto` is bf16 on a GPU and fp32 on a CPU. `fp8` is bf16 with the layers' products in FP8."""
+    backend: Literal["auto", "local", "transformer_engine"] = "auto"
+    """Whose layers Megatron builds. `auto`: Transformer Engine's where it is installed, on a GPU, in bf16 or FP8."""
     compile: bool | Literal["auto"] = "auto"
     """Fuses the element-wise work of the head, RoPE and SwiGLU. `auto`: on a GPU only."""
     recompute: Literal["none", "attention", "full"] = "none"
     """Activations that the backward pass recomputes."""
     head_chunk: PositiveInt | None = None
     """Rows whose logits exist at once. Default: 512 on a CPU, 4,096 on a GPU."""
+
+
+class Fp8Config(Section):
+    recipe: Literal["delayed", "tensorwise", "blockwise"] = "delayed"
+    """How tensors are scaled under `train.precision=fp8`."""
+    amax_history: PositiveInt = 1024
+    """For `delayed`: a scale follows the largest value of this many micro-batches."""
+    attention: bool | Literal["auto"] = "auto"
+    """FP8 attention. `auto`: wherever a kernel exists, and the run says why not; `true` refuses to run without."""
 
 
 class OptimizerConfig(Section):
@@ -232,6 +255,13 @@ class ParallelConfig(Section):
     """How long a collective waits for the other ranks."""
 
 
+class ClusterConfig(Section):
+    nodes: PositiveInt = 1
+    """The nodes that the config is meant for: the default of `mdlm plan`."""
+    gpus_per_node: PositiveInt = 8
+    """GPUs in each."""
+
+
 class CheckpointConfig(Section):
     every: Count = 1000
     """Steps between checkpoints; with 0, only the last step is saved."""
@@ -270,8 +300,10 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
+    fp8: Fp8Config = Fp8Config()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
+    cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()

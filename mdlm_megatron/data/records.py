@@ -40,8 +40,10 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         raise UserError(
             f"{place}: not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one object per line"
         ) from None
-    except RecursionError:
-        raise UserError(f"{place}: the JSON is nested too deeply") from None
+    except UserError:
+        raise
+    except (RecursionError, ValueError):
+        raise UserError(f"{place}: the JSON is nested too deeply, or has a number of thousands of digits") from None
     if not isinstance(record, dict):
         raise UserError(f"{place}: expected a JSON object, not a {type(record).__name__}; write one per line")
     return record

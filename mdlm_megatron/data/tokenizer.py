@@ -34,6 +34,9 @@ class Tokenizer(Protocol):
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Adds no token of its own. Text that spells the mask or end-of-text token stays text."""
 
+    def encode_inside(self, text: str) -> np.ndarray:
+        """For a stretch that follows other text: without the space that some tokenizers put before a text."""
+
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def pieces(self, text: str) -> Iterator[str]:
@@ -47,6 +50,9 @@ class ByteTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
+
+    def encode_inside(self, text: str) -> np.ndarray:
+        return self.encode([text])[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         spelled = {256: b"<|endoftext|>", 257: b"<|mask|>"}
@@ -62,6 +68,11 @@ class HuggingFaceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self._without_markers(np.array(ids, np.int64)) for ids in self._ids(texts)]
+
+    def encode_inside(self, text: str) -> np.ndarray:
+        anchor, lone_word, word_after, alone, after = self.encode(["\n", "a", "\na", text, f"\n{text}"])
+        adds_space = not np.array_equal(lone_word, word_after[len(anchor) :])
+        return after[len(anchor) :] if adds_space and np.array_equal(after[: len(anchor)], anchor) else alone
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))

@@ -44,6 +44,12 @@ class Samples:
         """[b, L]: 0 to L - 1."""
         return torch.arange(self.tokens.shape[1]).expand_as(self.tokens)
 
+    def repeated(self, times: int) -> Self:
+        parts = (self.tokens, self.lengths, self.trainable)
+        documents = None if self.documents is None else self.documents.repeat_interleave(times, 0)
+        tokens, lengths, trainable = (part.repeat_interleave(times, 0) for part in parts)
+        return type(self)(tokens, lengths, trainable, documents)
+
     def split_at(self, eos_id: int) -> Self:
         """Ends a document after each end-of-text token."""
         ends = (self.tokens == eos_id).long()

@@ -10,11 +10,14 @@ from pydantic import ValidationError
 
 from mdlm_megatron.checkpoint.folder import Checkpoint
 from mdlm_megatron.config.files import explain
+from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.layout import resolve_parallel, world_size
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.console import Progress, say
 from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.records import checked_text
 from mdlm_megatron.data.tokenizer import check_same_tokenizer, load_tokenizer
+from mdlm_megatron.diffusion.trajectory import GIVEN
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.inference import results
 from mdlm_megatron.inference.canvas import Canvas
@@ -53,6 +56,7 @@ class Model:
         device: str = "auto",
         precision: str = "auto",
         batch_size: int | None = None,
+        timeout_minutes: int = 30,
     ) -> None:
         self.checkpoint = Checkpoint.find(Path(path))
         self.config, self.tokenizer = self.checkpoint.info.config, load_tokenizer(self.checkpoint.path)
@@ -60,7 +64,7 @@ class Model:
         member = outer_member()
         try:
             # A decoding step has too few rows to gain from sequence parallelism.
-            layout = ParallelConfig(tp=tp, pp=pp, dp=dp, sequence=False)
+            layout = ParallelConfig(tp=tp, pp=pp, dp=dp, sequence=False, timeout_minutes=timeout_minutes)
         except ValidationError as error:
             raise UserError(f"parallel.{explain(error, depth=1)}") from None
         self.layout = resolve_parallel(layout, self.config.model, member.size if member else None)
@@ -91,8 +95,10 @@ class Model:
                     f"precision={self.precision} tp={layout.tp} pp={layout.pp} dp={layout.dp} "
                     f"batch_size={self.batch_size}"
                 )
+            # Always the local layers: a checkpoint does not depend on the back end that trained it.
+            kernels = Kernels(precision="fp32" if self.precision == "fp32" else "bf16")
             ranks = Ranks(world_size(layout), self.device)
-            ranks.call(_open, self._key, self.checkpoint, layout, self.device, self.precision)
+            ranks.call(_open, self._key, self.checkpoint, layout, self.device, kernels)
             self._ranks = ranks
         return self._ranks
 
@@ -114,13 +120,15 @@ class Model:
         self, records: Records, watch: Callable[[Canvas], None] | None = None, **asked: Any
     ) -> Iterator[Result]:
         """Checks everything now, and decodes as the result is read."""
-        if asked.get("stop") is not None:
-            asked["stop"] = [self._stop_token(stop) for stop in asked["stop"]]
+        eos, more = self.checkpoint.vocabulary.eos_id, asked.get("stop")
+        more = [more] if isinstance(more, str | int) else more or []
+        asked["stop"] = [*([] if asked.pop("ignore_eos", False) else [eos]), *map(self._stop_token, more)]
         options = resolve_decoding(self.config, self.checkpoint.vocabulary, asked)
         prompts = [
             self._reader.prompt(record, number, place, options.length, infilling=options.decoder != "causal")
             for number, (place, record) in enumerate(records, 1)
         ]
+        self._warn_if_across_documents(eos not in options.stop or any(eos in prompt.tokens for prompt in prompts))
         rounds = self._in_rounds("generate", prompts, 1, (options, self.batch_size, watch), shown=not watch)
         return (results.sample(prompt, trajectory, options, self.tokenizer) for prompt, trajectory in rounds)
 
@@ -135,11 +143,13 @@ class Model:
             if item.steps is not None and "any_order" not in (objective, decoder):
                 raise UserError(
                     f"{place}: a trajectory has an exact likelihood only under an any_order model, and this one is "
-                    f"{objective}; leave out 'steps' for the text's bound, or force it with --decoder any_order"
+                    f"{objective}; keep only 'text' for the text's bound, or force it with --decoder any_order"
                 )
             if item.steps is None and objective == "causal" and len(item.tokens) < 2:
                 raise UserError(f"{place}: a causal model predicts nothing in a text of one token")
         check_decoder(decoder or objective, objective)
+        eos = self.checkpoint.vocabulary.eos_id
+        self._warn_if_across_documents(any(i.steps is not None and eos in i.tokens[i.steps == GIVEN] for i in items))
         draws = 1 if objective == "causal" else _at_least("samples", samples, 1)
         rounds = self._in_rounds("score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size))
         return (results.score(item, found, exact=objective == "causal") for item, found in rounds)
@@ -169,10 +179,14 @@ class Model:
                 yield from zip(part, ranks.call(_call, self._key, method, part, *arguments), strict=True)
                 progress.advance(len(part))
 
+    def _warn_if_across_documents(self, across: bool) -> None:
+        if across and self.config.data.per_document:
+            say("warning: attention will cross an end-of-text token, which it never did in this model's training")
+
     def _stop_token(self, stop: int | str) -> int:
         if not isinstance(stop, str):
             return stop
-        tokens = self._reader.with_markers(stop).tolist()
+        tokens = self._reader.with_markers(checked_text(stop, "stop", "--stop"), starts_a_text=False).tolist()
         if len(tokens) != 1:
             raise UserError(f"the stop text {stop!r} is {len(tokens)} tokens, {tokens}; give one token, or its id")
         return int(tokens[0])

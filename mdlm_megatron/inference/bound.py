@@ -67,5 +67,5 @@ def estimate(losses: np.ndarray, tokens: np.ndarray) -> Estimate:
     nelbo = losses.sum() / max(total, 1)
     residuals = np.add.reduceat(losses - nelbo * tokens, np.arange(0, len(losses), 2))
     pairs = len(residuals)
-    stderr = float(np.sqrt(np.square(residuals).sum() * pairs / (pairs - 1)) / total) if pairs > 1 else None
+    stderr = float(np.sqrt(np.square(residuals).sum() * pairs / (pairs - 1)) / max(total, 1)) if pairs > 1 else None
     return Estimate(float(nelbo), stderr, int(total))

@@ -5,11 +5,15 @@ from contextlib import ExitStack
 from itertools import batched
 from pathlib import Path
 
+import torch
+
 from mdlm_megatron.checkpoint.folder import Checkpoint
 from mdlm_megatron.checkpoint.tensors import load_tensors, model_weights
+from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.inference.bound import Estimate
 from mdlm_megatron.inference.canvas import Canvas, Trajectory
 from mdlm_megatron.inference.decoding import decode
@@ -25,13 +29,13 @@ from mdlm_megatron.parallel.world import join
 
 class Engine:
     def __init__(
-        self, member: Member, checkpoint: Checkpoint, layout: ParallelConfig, device: Device, precision: str
+        self, member: Member, checkpoint: Checkpoint, layout: ParallelConfig, device: Device, kernels: Kernels
     ) -> None:
         self._trained, self._vocabulary = checkpoint.info.config, checkpoint.vocabulary
         self._objective = build_objective(self._trained.objective, self._vocabulary)
         with ExitStack() as stack:
             self._world = stack.enter_context(join(member, layout, device))
-            chunks = build_chunks(self._world, self._trained.model, self._vocabulary, precision=precision)
+            chunks = build_chunks(self._world, self._trained.model, self._vocabulary, kernels)
             load_tensors(model_weights(chunks), checkpoint.path)
             self._pipeline = Pipeline(self._world, chunks)
             self.close = stack.pop_all().close
@@ -52,7 +56,9 @@ class Engine:
         exact = iter(score_trajectories(self._pipeline, trajectories, self._vocabulary.mask_id, batch_size))
 
         def bound(item: Scored) -> Estimate:
-            return score_text(self._pipeline, self._objective, item.tokens, draws, seed, batch_size)
+            sample = Samples.of(torch.from_numpy(item.tokens)[None])
+            sample = sample.split_at(self._vocabulary.eos_id) if self._trained.data.per_document else sample
+            return score_text(self._pipeline, self._objective, sample, draws, seed, batch_size)
 
         return self._merged([bound(item) if item.steps is None else next(exact) for item in own])
 

@@ -46,7 +46,6 @@ def resolve_decoding(trained: Config, vocabulary: Vocabulary, asked: dict[str, A
         "decoder": objective.name,
         "order": "left_to_right" if asked.get("decoder", objective.name) == "causal" else "confidence",
         "block_size": objective.block_sizes[0] or "all",
-        "stop": (vocabulary.eos_id,),
     } | trained.sample.model_dump(exclude_none=True)
     try:
         options = Decoding.model_validate(defaults | asked)

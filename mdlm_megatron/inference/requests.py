@@ -98,15 +98,18 @@ class Reader:
     def _tokens(self, record: Record, key: str, place: str) -> np.ndarray:
         return _integers(record, key, place, 0, self.tokenizer.info.vocabulary.size - 1)
 
-    def with_markers(self, text: str) -> np.ndarray:
+    def with_markers(self, text: str, starts_a_text: bool = True) -> np.ndarray:
         """In a prompt, unlike in a corpus, the mask and end-of-text tokens may be spelled out."""
-        vocabulary = self.tokenizer.info.vocabulary
-        markers = {self.tokenizer.decode([token]): token for token in (vocabulary.mask_id, vocabulary.eos_id)}
-        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text)
-        encoded = self.tokenizer.encode(parts)
-        return np.concatenate(
-            [[markers[part]] if part in markers else ids for part, ids in zip(parts, encoded, strict=True)]
-        )
+        tokenizer, vocabulary = self.tokenizer, self.tokenizer.info.vocabulary
+        markers = {tokenizer.decode([token]): token for token in (vocabulary.mask_id, vocabulary.eos_id)}
+        tokens: list[int] = []
+        for part in re.split(f"({'|'.join(map(re.escape, markers))})", text):
+            if part in markers:
+                tokens.append(markers[part])
+                starts_a_text = markers[part] == vocabulary.eos_id
+            elif part:
+                tokens.extend(tokenizer.encode([part])[0] if starts_a_text else tokenizer.encode_inside(part))
+        return np.array(tokens, np.int64)
 
 
 def _needs(record: Record, place: str, what: str) -> UserError:

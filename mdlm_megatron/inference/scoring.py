@@ -41,12 +41,12 @@ def score_trajectories(
 
 
 def score_text(
-    pipeline: Pipeline, objective: Objective, tokens: np.ndarray, draws: int, seed: int, micro_batch: int
+    pipeline: Pipeline, objective: Objective, sample: Samples, draws: int, seed: int, micro_batch: int
 ) -> Estimate:
     """Every text gets the same noise, so a text's score does not depend on where it stands. Zero off the last stage."""
 
     def copies(slots: Sequence[int]) -> Samples:
-        return Samples.of(torch.from_numpy(tokens).expand(len(slots), -1))
+        return sample.repeated(len(slots))
 
     draw = Draw(seed, 0, range(draws), draws)
     return estimate(*slot_losses(pipeline, objective.bound(), copies, draw, micro_batch).numpy())

@@ -1,6 +1,7 @@
 """The core of Megatron's attention layer: RoPE, then the fastest kernel for the batch's visibility."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mdlm_megatron.diffusion.visibility import Visibility, sees
 from mdlm_megatron.model.flex_attention import flex_kernel
@@ -27,6 +29,7 @@ class AttentionPlan:
     """
 
     rotation: Rotation
+    visibility_kind: str
     kernel: Kernel
     # (layer, this pass's key and value) -> all the keys and values, where there is a KV cache
     remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
@@ -43,15 +46,27 @@ def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kern
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, enable_gqa=key.shape[1] != query.shape[1], **mask)
+    order: AbstractContextManager[Any] = nullcontext()
+    if query.is_cuda:
+        # cuDNN has Hopper's fastest kernel, but plans anew for each shape, and decoding's shapes keep changing.
+        usual = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        first = [SDPBackend.CUDNN_ATTENTION] if query.requires_grad and "attn_mask" not in mask else []
+        order = sdpa_kernel([*first, *usual], set_priority=True)
+    with order:
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=key.shape[1] != query.shape[1], **mask)
 
 
 class RangeAttention(torch.nn.Module):
-    """Fills the `core_attention` slot, and ignores the mask type that the spec hard-codes."""
+    """Fills the `core_attention` slot. `fused_core` builds Transformer Engine's, for the batches that its mask fits.
 
-    def __init__(self, layer_number: int, **_: Any) -> None:
+    Its kernels would ignore padding and documents without a word, so every other batch takes the plan's kernel.
+    """
+
+    def __init__(self, fused_core: Callable[..., torch.nn.Module] | None = None, **arguments: Any) -> None:
         super().__init__()
-        self.layer_number = layer_number
+        self.layer_number, self.mask_type = arguments["layer_number"], arguments["attn_mask_type"]
+        self.fused = fused_core(**arguments) if fused_core else None
+        self._fused_kind = {"no_mask": "everything", "causal": "causal"}[self.mask_type.name] if fused_core else None
 
     def forward(
         self,
@@ -66,6 +81,8 @@ class RangeAttention(torch.nn.Module):
         """query [s, b, heads/tp, d], key and value [s, b, groups/tp, d] -> [s, b, heads/tp * d]."""
         plan = attention_bias
         query, key = plan.rotation(query, key)
+        if self.fused and plan.visibility_kind == self._fused_kind:
+            return self.fused(query, key, value.contiguous(), None, attn_mask_type=self.mask_type)
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         if plan.remember:
             key, value = plan.remember(self.layer_number, key, value)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mdlm_megatron.config.kernels import GPU_HEAD_CHUNK
 from mdlm_megatron.model.softmax import ChunkSoftmax, FusedSoftmax, InPlaceSoftmax, VocabShard
 
 # (log-probabilities of a chunk, where that chunk lies among the n rows) -> the loss of each row
@@ -24,7 +25,7 @@ class Prediction:
 
 def default_chunk(device: torch.device) -> int:
     """Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows."""
-    return 4096 if device.type == "cuda" else 512
+    return GPU_HEAD_CHUNK if device.type == "cuda" else 512
 
 
 def weighted_cross_entropy(weights: Tensor) -> RowLoss:

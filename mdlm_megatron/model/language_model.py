@@ -23,9 +23,7 @@ from mdlm_megatron.model.head import Prediction, RowLoss, default_chunk, sharded
 from mdlm_megatron.model.rotary import Rotation
 from mdlm_megatron.model.softmax import VocabShard
 from mdlm_megatron.model.spec import block_spec, check_config
-from mdlm_megatron.vocabulary import Vocabulary
-
-_COLUMN_MULTIPLE = 64  # per rank, for tensor cores
+from mdlm_megatron.vocabulary import Vocabulary, columns_per_rank
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,8 @@ class _OutputLayer(tensor_parallel.ColumnParallelLinear):
 class DiffusionLM(LanguageModule):
     """Its weights are not set yet: call `initialize`, or load some.
 
-    `fused` compiles the element-wise work of RoPE and the head, and is the default on a GPU.
+    `fused` compiles the element-wise work of RoPE and the head, and is the default on a GPU. The layers are
+    those of `config.transformer_impl`; with Transformer Engine's, its attention serves the batches that `te_mask` fits.
     """
 
     def __init__(
@@ -79,6 +78,7 @@ class DiffusionLM(LanguageModule):
         pg_collection: ProcessGroupCollection | None = None,
         fused: bool | None = None,
         head_chunk: int | None = None,
+        te_mask: str | None = "no_mask",
     ) -> None:
         check_config(config, architecture)
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
@@ -89,7 +89,7 @@ class DiffusionLM(LanguageModule):
         self.model_type = ModelType.encoder_or_decoder
 
         tp = groups.tp.size()
-        columns = -(-vocabulary.size // (tp * _COLUMN_MULTIPLE)) * _COLUMN_MULTIPLE
+        columns = columns_per_rank(vocabulary.size, tp)
         self.shard = VocabShard(vocabulary.size, vocabulary.mask_id, groups.tp.rank() * columns, groups.tp)
         if pre_process:
             self.embedding = LanguageModelEmbedding(
@@ -97,7 +97,7 @@ class DiffusionLM(LanguageModule):
             )
         self.decoder = TransformerBlock(
             config,
-            block_spec(config, vp_stage, groups.pp.rank()),
+            block_spec(config, vp_stage, groups.pp.rank(), te_mask),
             pre_process=pre_process,
             post_process=post_process,
             pg_collection=groups,
@@ -140,6 +140,7 @@ class DiffusionLM(LanguageModule):
         batch = batch.to(device)
         plan = AttentionPlan(
             Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, fused),
+            batch.visibility.kind,
             choose_kernel(batch.visibility, batch.used_slots or length, self.config.params_dtype),
             partial(cache.update, slots=batch.slots, used=batch.used_slots)
             if cache and batch.slots is not None

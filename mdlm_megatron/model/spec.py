@@ -1,10 +1,17 @@
 """Megatron's configuration and layer spec for a Llama whose attention follows a `Batch`."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.extensions import transformer_engine
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -51,7 +58,9 @@ def _required(architecture: Architecture) -> dict[str, Any]:
         "attention_output_gate": False,
         "qk_l2_norm": False,
         "fp4": None,
-        "fp8": None,
+        "fp8_multi_head_attention": False,
+        "fp8_param": False,
+        "cuda_graph_impl": "none",
         "fp16": False,
     }
 
@@ -60,6 +69,7 @@ def transformer_config(architecture: Architecture, **settings: Any) -> Transform
     """`settings` are Megatron's own: parallel sizes, `bf16`, recomputation and so on."""
     dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
     defaults = {
+        "transformer_impl": "local",
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "perform_initialization": False,
@@ -72,6 +82,8 @@ def check_config(config: TransformerConfig, architecture: Architecture) -> None:
     for name, value in _required(architecture).items():
         if getattr(config, name) != value:
             raise UserError(f"TransformerConfig.{name}={getattr(config, name)} does not fit; use {value}")
+    if config.fp8 and config.transformer_impl == "local":
+        raise UserError(f"TransformerConfig.fp8={config.fp8} needs transformer_impl='transformer_engine'")
     if architecture.groups % config.tensor_model_parallel_size:
         raise UserError(
             f"tensor_model_parallel_size={config.tensor_model_parallel_size} does not divide "
@@ -79,12 +91,33 @@ def check_config(config: TransformerConfig, architecture: Architecture) -> None:
         )
 
 
-def block_spec(config: TransformerConfig, vp_stage: int | None, pp_rank: int) -> TransformerBlockSubmodules:
+def block_spec(
+    config: TransformerConfig, vp_stage: int | None, pp_rank: int, te_mask: str | None
+) -> TransformerBlockSubmodules:
+    layer = _local_layer(config) if config.transformer_impl == "local" else _transformer_engine_layer(config, te_mask)
+    count = get_num_layers_to_build(config, vp_stage, pp_rank)
+    return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=RMSNorm)
+
+
+def _local_layer(config: TransformerConfig) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = RangeAttention
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
-    count = get_num_layers_to_build(config, vp_stage, pp_rank)
-    return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=RMSNorm)
+    return layer
+
+
+def _transformer_engine_layer(config: TransformerConfig, mask: str | None) -> ModuleSpec:
+    """Megatron's own, but for the mask type, which it hard-codes as causal, and our RoPE around its attention."""
+    if not transformer_engine.HAVE_TE:
+        raise UserError(
+            "Transformer Engine can't be imported: `python -c 'import transformer_engine.pytorch'` says why; "
+            "use train.backend=local (in the plugin, transformer_impl='local')"
+        )
+    layer = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+    attention = layer.submodules.self_attention
+    attention.params["attn_mask_type"] = AttnMaskType[mask or "no_mask"]
+    attention.submodules.core_attention = partial(RangeAttention, attention.submodules.core_attention if mask else None)
+    return layer

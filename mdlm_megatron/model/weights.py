@@ -22,6 +22,7 @@ _NORMS = {
     "self_attention.q_layernorm": "self_attn.q_norm",
     "self_attention.k_layernorm": "self_attn.k_norm",
 }
+_FUSED_NORMS = {"self_attention.linear_qkv": "input_layernorm", "mlp.linear_fc1": "pre_mlp_layernorm"}
 _ROW_PARALLEL = {"self_attention.linear_proj": "self_attn.o_proj", "mlp.linear_fc2": "mlp.down_proj"}
 
 
@@ -81,6 +82,8 @@ def _pieces(model: DiffusionLM, name: str, local: tuple[int, ...]) -> Iterator[P
 
     _, _, index, *path, kind = name.split(".")
     module, layer = ".".join(path), f"model.layers.{model.decoder.layers[int(index)].layer_number - 1}"
+    if kind == "layer_norm_weight":  # Transformer Engine fuses a norm into the linear layer that follows it
+        module, kind = _FUSED_NORMS[module], "weight"
     if module in _NORMS:
         yield Piece(f"{layer}.{_NORMS[module]}.{kind}", local, (0,), local, replica=rank)
     elif module in _ROW_PARALLEL:

@@ -43,8 +43,18 @@ def is_lead() -> bool:
     return member is None or member.rank == 0
 
 
-def resolve_device(requested: str, local_ranks: int) -> Device:
+def _prepare_environment(tp: int) -> None:
+    """Comes before anything touches CUDA, which reads its variables once."""
+    if tp > 1:  # Megatron's TP overlap relies on kernels starting in launch order
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
+        if os.environ.get(name, "1") != "1":
+            raise UserError(f"{name}={os.environ[name]}, but Megatron sets that variable itself; unset it")
+
+
+def resolve_device(requested: str, local_ranks: int, tp: int = 1) -> Device:
     """`local_ranks` is how many ranks we are about to start here, each of which needs a GPU of its own."""
+    _prepare_environment(tp)
     if requested == "cpu":
         return "cpu"
     import torch

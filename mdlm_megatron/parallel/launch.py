@@ -10,11 +10,12 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn, Self
 
 from mdlm_megatron.errors import RunError, UserError
@@ -24,7 +25,7 @@ _PRELOAD = "mdlm_megatron.parallel.preload"
 
 
 def launch[T](work: Callable[..., T], size: int, device: Device, *arguments: Any) -> T:
-    with Ranks(size, device) as ranks:
+    with Ranks(size, device, import_main=work.__module__ == "__main__") as ranks:
         return ranks.call(work, *arguments)
 
 
@@ -37,7 +38,7 @@ class _Failure:
 class Ranks:
     """Local ranks live until `close`, so they can keep a model between calls. A failure ends all of them."""
 
-    def __init__(self, size: int, device: Device) -> None:
+    def __init__(self, size: int, device: Device, import_main: bool = False) -> None:
         self._here = outer_member() or (Member(0, 1, 0, None) if size == 1 else None)
         self._workers: list[tuple[Connection, BaseProcess]] = []
         if self._here:
@@ -51,7 +52,8 @@ class Ranks:
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, Member(rank, size, rank, rendezvous)), daemon=True)
-            process.start()
+            with contextlib.nullcontext() if import_main else _main_hidden():
+                process.start()
             theirs.close()
             self._workers.append((ours, process))
 
@@ -107,6 +109,16 @@ class Ranks:
             if failures := [result for result in results.values() if isinstance(result, _Failure)]:
                 raise min(failures, key=lambda failure: failure.time).error
         return results[0]
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Else multiprocessing runs the user's script again in every rank."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def leave(status: int) -> NoReturn:

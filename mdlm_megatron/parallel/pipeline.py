@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from mdlm_megatron.config.kernels import Kernels, length_multiple
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.cache import KVCache
@@ -25,13 +26,25 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 }
 
 
+def fp8_settings(kernels: Kernels) -> dict[str, Any]:
+    if not kernels.fp8:
+        return {}
+    return {
+        # E4M3 forward and E5M2 for gradients; blocks have scales fine enough for E4M3 throughout.
+        "fp8": "e4m3" if kernels.fp8.recipe == "blockwise" else "hybrid",
+        "fp8_recipe": kernels.fp8.recipe,
+        "fp8_amax_history_len": kernels.fp8.amax_history,
+        "fp8_amax_compute_algo": "max",
+        "fp8_dot_product_attention": kernels.fp8_attention,
+    }
+
+
 def build_chunks(
     world: World,
     architecture: Architecture,
     vocabulary: Vocabulary,
+    kernels: Kernels = Kernels(),
     *,
-    precision: str = "fp32",
-    fused: bool = False,
     recompute: str = "none",
     head_chunk: int | None = None,
 ) -> list[DiffusionLM]:
@@ -46,8 +59,11 @@ def build_chunks(
         sequence_parallel=world.sequence_parallel,
         overlap_p2p_comm=interleaved,
         deallocate_pipeline_outputs=True,
-        bf16=precision == "bf16",
-        bias_activation_fusion=fused,
+        bf16=kernels.precision != "fp32",
+        transformer_impl=kernels.backend,
+        bias_activation_fusion=kernels.compile,
+        gradient_accumulation_fusion=kernels.fused_wgrad,
+        **fp8_settings(kernels),
         **_RECOMPUTE[recompute],
     )
     return [
@@ -59,7 +75,8 @@ def build_chunks(
             post_process=stage == layout.pp - 1 and index == layout.interleave - 1,
             vp_stage=index if interleaved else None,
             pg_collection=world.groups,
-            fused=fused,
+            fused=kernels.compile,
+            te_mask=kernels.te_mask,
             head_chunk=head_chunk,
         )
         for index in range(layout.interleave)
@@ -71,11 +88,12 @@ class Pipeline:
     """`chunks` are wrapped in DDP for training. The micro-batches of one call share one shape."""
 
     world: World
-    chunks: Sequence[torch.nn.Module]
+    chunks: Sequence[Any]
+    kernels: Kernels = Kernels()
 
     def fit(self, batch: Batch) -> Batch:
-        """Pads a batch for sequence parallelism, and pins it for a GPU."""
-        batch = batch.padded(self.world.layout.tp) if self.world.sequence_parallel else batch
+        """Pads a batch for sequence parallelism and FP8, and pins it for a GPU."""
+        batch = batch.padded(length_multiple(self.kernels.precision, self.world.layout))
         return batch.pinned() if self.world.device.type == "cuda" else batch
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
@@ -100,7 +118,13 @@ class Pipeline:
 
         # The interleaved schedule takes only whole rounds of micro-batches.
         spare = -len(batches) % self.world.layout.pp if len(self.chunks) > 1 else 0
-        return self._run(step, [*batches, *[batches[0]] * spare], forward_only=True)[: len(batches)]
+        # Never in FP8: it would feed the training's scales, and make the bound depend on them.
+        config = self.chunks[0].config
+        fp8, config.fp8 = config.fp8, None
+        try:
+            return self._run(step, [*batches, *[batches[0]] * spare], forward_only=True)[: len(batches)]
+        finally:
+            config.fp8 = fp8
 
     def from_last_stage(self, results: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
         """The one result of `read`, as float64 on the host of every stage."""

@@ -1,5 +1,6 @@
 """Joins the job and builds Megatron's process groups: gloo on a CPU, NCCL on a GPU."""
 
+import atexit
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -63,7 +64,7 @@ class World:
 
 # Megatron's groups are global, so all that run in one process share them.
 _joined: list[World] = []
-_we_connected = False
+_disconnect = False
 
 
 @contextlib.contextmanager
@@ -91,18 +92,20 @@ def _share(layout: ParallelConfig, device_type: Device) -> World:
 
 
 def _connect(member: Member, layout: ParallelConfig, device_type: Device) -> torch.device:
-    global _we_connected
+    global _disconnect
     if device_type == "cuda":
         if adapt_megatron_to_cpu.cache_info().currsize:
             raise UserError("this process has run Megatron on the CPU; use a new process for cuda")
         device = _own_gpu(member)
         torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("highest")  # the NGC image makes fp32 products TF32
     else:
         device = torch.device("cpu")
         adapt_megatron_to_cpu()
         keep_freed_memory()
-    _we_connected = not dist.is_initialized()
-    if _we_connected:
+    # An outer job's store outlives a connection, and a second one could read the first one's addresses.
+    _disconnect = not dist.is_initialized() and member.rendezvous != "env://"
+    if not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device_type == "cuda" else "gloo",
             init_method=member.rendezvous,
@@ -111,6 +114,7 @@ def _connect(member: Member, layout: ParallelConfig, device_type: Device) -> tor
             world_size=member.size,
             timeout=timedelta(minutes=layout.timeout_minutes),
         )
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     elif dist.get_world_size() != member.size or parallel_state.model_parallel_is_initialized():
         raise UserError("this process already has other process groups; use mdlm_megatron.plugin with them")
     return device
@@ -120,7 +124,7 @@ def _leave() -> None:
     _joined.pop()
     if not _joined:
         parallel_state.destroy_model_parallel()
-        if _we_connected:
+        if _disconnect:
             dist.destroy_process_group()
 
 

@@ -1,17 +1,19 @@
 """Everything that can be refused before a rank starts, and every `auto` made definite."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from mdlm_megatron.checkpoint.folder import Checkpoint, CheckpointInfo
 from mdlm_megatron.config.files import RESOLVED_HEADER
+from mdlm_megatron.config.kernels import Kernels, choose_kernels
 from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel, world_size
 from mdlm_megatron.config.schema import Config, ModelConfig, Section
 from mdlm_megatron.data.manifest import Manifest
 from mdlm_megatron.data.tokenizer import check_same_tokenizer
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.job import Device, outer_member, resolve_device
+from mdlm_megatron.parallel.platform import detect_platform
+from mdlm_megatron.stored import why_not_writable
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Run:
 
     config: Config
     device: Device
+    kernels: Kernels
     manifest: Manifest
     resume: Checkpoint | None
     init_from: Checkpoint | None
@@ -31,8 +34,6 @@ class Run:
 
 def preflight(config: Config) -> Run:
     run_dir, data_dir = Path(config.run.dir), Path(config.data.path)
-    if config.train.precision == "fp8":
-        raise UserError("train.precision=fp8 is not available yet; use train.precision=bf16")
     _check_run_dir(run_dir)
     manifest = Manifest.find(data_dir)
     seq_len = config.data.seq_len or manifest.seq_len
@@ -54,20 +55,15 @@ def preflight(config: Config) -> Run:
     micro_batch = resolve_micro_batch(config.train, parallel, seq_len)
     _check_data_size(config, manifest, seq_len)
 
-    device = resolve_device(config.run.device, 1 if member else world_size(parallel))
-    train, on_gpu = config.train, device == "cuda"
-    train = train.replace(
-        micro_batch=micro_batch,
-        precision=("bf16" if on_gpu else "fp32") if train.precision == "auto" else train.precision,
-        compile=on_gpu if train.compile == "auto" else train.compile,
-    )
-    return Run(config.replace(parallel=parallel, train=train), device, manifest, resume, init_from)
+    device = resolve_device(config.run.device, 1 if member else world_size(parallel), parallel.tp)
+    kernels = choose_kernels(config, detect_platform(device), seq_len)
+    train = config.train.replace(micro_batch=micro_batch, precision=kernels.precision, compile=kernels.compile)
+    return Run(config.replace(parallel=parallel, train=train), device, kernels, manifest, resume, init_from)
 
 
 def _check_run_dir(run_dir: Path) -> None:
-    nearest = next(path for path in (run_dir, *run_dir.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"run.dir={run_dir} can't be written, since {nearest} is no writable folder; choose another")
+    if why := why_not_writable(run_dir):
+        raise UserError(f"run.dir={run_dir} can't be written, since {why}; choose another")
     if (run_dir / CheckpointInfo.FILE).exists():
         raise UserError(f"run.dir={run_dir} is a checkpoint; use its run's folder, or model.init_from={run_dir}")
     saved, metrics = run_dir / "config.yaml", run_dir / "metrics.jsonl"

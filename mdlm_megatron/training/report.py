@@ -13,14 +13,17 @@ from mdlm_megatron.training.schedule import warmup_steps
 
 
 class Report:
-    def __init__(self, run: Run, parameters: int) -> None:
+    def __init__(self, run: Run, vocabulary_size: int) -> None:
         self._run = run
         run_dir = Path(run.config.run.dir)
         run_dir.mkdir(parents=True, exist_ok=True)
         write_atomically(run_dir / "config.yaml", dump_config(run.config))
         self._metrics = MetricsFile(run_dir, run.done_steps)
-        for line in _opening(run, parameters):
+        for line in _opening(run, vocabulary_size):
             say(line)
+
+    def note(self, message: str) -> None:
+        say(message)
 
     def step(self, step: int, **figures: float) -> None:
         self._metrics.add(step=step, **figures)
@@ -43,18 +46,21 @@ class Report:
         )
 
 
-def _opening(run: Run, parameters: int) -> list[str]:
+def _opening(run: Run, vocabulary_size: int) -> list[str]:
     config = run.config
     train, parallel = config.train, config.parallel
     tokens = train.steps * train.global_batch * (config.data.seq_len or 0)
     lines = [
-        f"{config.objective.name}: {parameters:,} parameters on {run.device}, "
+        f"{config.objective.name}: {config.model.parameters(vocabulary_size):,} parameters, "
         f"precision={train.precision} compile={str(train.compile).lower()} "
         f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
         f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens "
         f"({tokens / run.manifest.splits['train'].tokens:.2f} epochs), "
         f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
+        *run.kernels.lines,
     ]
+    if config.data.vocab_size not in (None, vocabulary_size):
+        lines.append(f"the vocabulary is the data's, of {vocabulary_size:,}, and not data.vocab_size")
     if run.init_from:
         lines.append(f"weights and architecture from {run.init_from.path}")
     if run.resume:

@@ -1,6 +1,5 @@
 """Checks a config, then trains it on as many ranks as it asks for."""
 
-import os
 from pathlib import Path
 
 from mdlm_megatron.checkpoint.folder import step_folder
@@ -15,9 +14,6 @@ from mdlm_megatron.training.preflight import Run, preflight
 def train(config: Config) -> Path:
     """Returns the last checkpoint."""
     run = preflight(config)
-    if run.device == "cuda" and run.config.parallel.tp > 1:
-        # Megatron's TP overlap relies on kernels starting in launch order. CUDA reads this once, when it starts.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if run.done_steps < config.train.steps:
         launch(_train_rank, world_size(run.config.parallel), run.device, run)
     elif is_lead():

@@ -9,12 +9,15 @@ from mdlm_megatron.checkpoint.save import save_checkpoint
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.console import Progress
 from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.diffusion.randomness import Draw
 from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.inference.evaluation import evaluate
+from mdlm_megatron.model.fp8 import confirm_fp8_attention
 from mdlm_megatron.model.weights import initialize
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.training.feed import feed
+from mdlm_megatron.training.fp8 import held_scales, prime, restore_scales
 from mdlm_megatron.training.optimizer import Optimizer
 from mdlm_megatron.training.preflight import Run
 from mdlm_megatron.training.report import Report
@@ -35,12 +38,11 @@ class Trainer:
         }
         vocabulary = self.data["train"].vocabulary
         self.objective = build_objective(config.objective, vocabulary)
-        chunks = build_chunks(
+        self.chunks = chunks = build_chunks(
             world,
             config.model,
             vocabulary,
-            precision=config.train.precision,
-            fused=config.train.compile is True,
+            run.kernels,
             recompute=config.train.recompute,
             head_chunk=config.train.head_chunk,
         )
@@ -52,8 +54,22 @@ class Trainer:
             self.optimizer.resume(run.resume.path, run.done_steps)
         elif run.init_from:
             self.optimizer.load_weights(run.init_from.path)
-        self.pipeline = Pipeline(world, self.optimizer.wrapped)
-        self.report = Report(run, config.model.parameters(vocabulary.size)) if world.rank == 0 else None
+        self.pipeline = Pipeline(world, self.optimizer.wrapped, run.kernels)
+        self.report = Report(run, vocabulary.size) if world.rank == 0 else None
+        if run.kernels.fp8:
+            self._start_fp8()
+
+    def _start_fp8(self) -> None:
+        count, resume = self.config.train.micro_batch or 1, self.run.resume
+        samples = self.data["train"].samples([slot % max(len(self.data["train"]) - 1, 1) for slot in range(count)])
+        prime(self.pipeline, self.objective.batch(samples, Draw(self.config.run.seed, 0, range(count), count)))
+        resumed = not resume or all(self.world.gather(restore_scales(self.world, self.chunks, resume.path)))
+        if self.report and self.run.kernels.fp8_attention:
+            self.report.note("Transformer Engine confirms its FP8 attention kernel")
+        if self.report and not resumed:
+            self.report.note(
+                "the checkpoint was saved under other FP8 settings, so the scales that it lacks start anew"
+            )
 
     def train(self) -> None:
         config, last = self.config, self.config.train.steps
@@ -71,6 +87,8 @@ class Trainer:
                 totals = self.pipeline.forward_backward(batches)
                 grad_norm = self.optimizer.step(lr)
                 _check_finite("gradient norm", grad_norm, step)
+                if step == steps.start and self.run.kernels.fp8_attention:
+                    confirm_fp8_attention()
                 timed_steps += 1
                 status = None
 
@@ -111,7 +129,8 @@ class Trainer:
     def _save(self, step: int) -> None:
         info = CheckpointInfo(step=step, config=self.config, data_digest=self.data["train"].info.digest)
         folder = step_folder(Path(self.config.run.dir), step)
-        save_checkpoint(folder, info, self.optimizer.state(), Path(self.config.data.path))
+        held = [*self.optimizer.state(), *held_scales(self.world, self.chunks)]
+        save_checkpoint(folder, info, held, Path(self.config.data.path))
 
 
 def _check_finite(what: str, value: float, step: int) -> None:

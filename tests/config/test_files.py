@@ -50,6 +50,18 @@ def test_block_sizes(load, value, sizes):
     )
 
 
+def test_a_config_extends_another_beside_it(load, tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "a.yaml").write_text(CLEAN)
+    (tmp_path / "base" / "b.yaml").write_text("extends: a.yaml\ntrain:\n  steps: 5\n  global_batch: 6\n")
+    config = load("train:\n  steps: 7\nextends: base/b.yaml\n")
+    assert (config.run.dir, config.train.steps, config.train.global_batch) == ("out", 7, 6)
+    with pytest.raises(UserError, match="extends itself"):
+        load("extends: config.yaml\n")
+    with pytest.raises(UserError, match=r"cannot read .*gone\.yaml"):
+        load("extends: gone.yaml\n")
+
+
 def test_overrides_are_typed_by_the_schema_and_paths_stay_text(load):
     config = load(CLEAN, "run.dir=2024", "data.path=a=b #${c}", "optimizer.lr=1e-2", "train.compile=false")
     assert (config.run.dir, config.data.path) == ("2024", "a=b #${c}")

@@ -12,6 +12,7 @@ from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.data.tokenizer_setup import store_tokenizer
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.inference.requests import Reader
 from tests.conftest import WORDS
 
 
@@ -23,7 +24,7 @@ def opened(source, folder, **markers):
 @pytest.fixture(scope="module")
 def unigram(tmp_path_factory):
     """In the manner of SentencePiece: it puts a space before the text, and `</s>` is an ordinary entry."""
-    entries = ["</s>", "<unk>", "▁", *(f"▁{word}" for word in WORDS), *sorted(set("</s>" + "".join(WORDS)))]
+    entries = ["</s>", "<unk>", "\n", "▁", *(f"▁{word}" for word in WORDS), *sorted(set("</s>" + "".join(WORDS)))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(entry, -1.0) for entry in entries], unk_id=1))
     normalizers = tokenizers.normalizers
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -62,6 +63,16 @@ def test_text_that_spells_a_marker_stays_text(source, request, tmp_path):
     vocabulary = tokenizer.info.vocabulary
     assert not {vocabulary.mask_id, vocabulary.eos_id} & set(ids)
     assert "</s>" in tokenizer.decode(ids.tolist()).replace(" ", "").replace("▁", "")
+
+
+@pytest.mark.parametrize("source", ["bpe", "unigram"])
+def test_text_after_a_mask_gains_no_space(source, request, tmp_path):
+    tokenizer = opened(request.getfixturevalue(source), tmp_path, eos_token="</s>")
+    [first, second], [letter] = tokenizer.encode(["the mask"])[0], tokenizer.encode(["then"])[0][-1:]
+    mask, read = tokenizer.info.vocabulary.mask_id, Reader(tokenizer, 99).with_markers
+    assert read("the<|mask|> mask").tolist() == [first, mask, second]
+    assert read("<|mask|>n</s>the").tolist() == [mask, letter, tokenizer.info.vocabulary.eos_id, first]
+    assert read("n", starts_a_text=False).tolist() == [letter]
 
 
 def test_a_marker_that_the_text_needs_is_refused(bpe, tmp_path):

@@ -220,8 +220,10 @@ def test_a_hugging_face_tokenizer_travels_with_the_checkpoint(mdlm, corpus, bpe,
         ("score", {"text": "ab", "steps": [0, 1]}, "needs 'tokens'"),
         ("score", {"text": "a" * 17}, "limit of 16"),
         ("score", {"text": "a" * 100_000}, "far past the model's limit"),
+        ("score", '{"tokens": [' + "9" * 5000 + "]}", "thousands of digits"),
         ("score", {"text": ""}, "the text is empty"),
     ],
+    ids=lambda value: str(value)[:24],
 )
 def test_a_bad_line_is_refused_by_number_before_any_work(mdlm, trained, tmp_path, monkeypatch, command, line, message):
     run, out = trained("any_order"), tmp_path / "out.jsonl"
@@ -250,6 +252,8 @@ def test_a_bad_line_is_refused_by_number_before_any_work(mdlm, trained, tmp_path
         ("any_order", "parallel.tp=3", "use tp=1 or 2"),
         ("any_order", "parallel.tp=x", "parallel.tp=x is not valid"),
         ("any_order", "train.steps=3", "train.steps can't be set for this command"),
+        ("any_order", "--stop \udcff", "half a character"),
+        ("any_order", "--out /dev/null/out.jsonl", "can't be written"),
         ("mdlm", "--ties ordered", "has no meaning"),
         ("causal", "--order random", "only with order=left_to_right"),
         ("causal", "--prompt <|mask|>a", "can't fill one in"),
@@ -272,6 +276,37 @@ def test_mistakes_in_python_leave_the_model_usable(trained):
         assert model.generate([], 2) == []
 
 
+def test_stop_tokens_in_python_are_those_of_the_command(mdlm, trained):
+    with load(trained("any_order"), device="cpu") as model:
+        expected = mdlm("sample", trained("any_order"), "--length 10 --stop e", PROMPTS)
+        assert model.generate(PROMPTS, 10, stop="e") == model.generate(PROMPTS, 10, stop=101) == expected
+        with pytest.raises(UserError, match="is 3 tokens"):
+            model.generate(PROMPTS, 10, stop="END")
+
+
+def test_a_per_document_model_scores_each_document_alone(mdlm, data, tmp_path):
+    run = train(data, tmp_path / "run", "objective.name=causal", "data.per_document=true", "train.steps=4")
+    texts = [[97, 256, 98, 99], [97, 256, 98], [98, 99]]
+    both, first, second = (
+        found["nelbo"] * found["count"] for found in mdlm("score", run, "", [{"tokens": t} for t in texts])
+    )
+    assert both == pytest.approx(first + second, rel=1e-6)
+    mdlm("sample", run, "--length 2 --ignore-eos")
+    assert "cross an end-of-text token" in mdlm.err
+
+
+@pytest.mark.parametrize("launcher", [[sys.executable], TORCHRUN[:-2]], ids=["local", "torchrun"])
+def test_a_script_with_no_main_guard_loads_twice(trained, tmp_path, launcher):
+    (tmp_path / "script.py").write_text(
+        "from mdlm_megatron import load\n"
+        "for _ in range(2):\n"
+        f"    with load({str(trained('any_order'))!r}, tp=2, device='cpu') as model:\n"
+        "        print(f\"{model.generate(['a'], 3)[0]['tokens']}\\n\", end='')\n"
+    )
+    lines = subprocess.check_output([*launcher, str(tmp_path / "script.py")], text=True).splitlines()
+    assert lines == [lines[0]] * (2 if len(launcher) == 1 else 4)
+
+
 def test_the_example_in_the_docs_runs(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train(data, "runs/quickstart/any-order", "objective.name=any_order", "train.steps=1", "data.seq_len=32")
@@ -283,7 +318,14 @@ def test_the_example_in_the_docs_runs(data, tmp_path, monkeypatch):
 
 def test_under_torchrun_one_rank_writes(mdlm, trained, tmp_path):
     expected = mdlm("sample", trained("any_order"), SAMPLE, PROMPTS)
-    arguments = ["sample", str(trained("any_order")), "--input", str(tmp_path / "input.jsonl"), *SAMPLE.split(), "run.device=cpu"]
+    arguments = [
+        "sample",
+        str(trained("any_order")),
+        "--input",
+        str(tmp_path / "input.jsonl"),
+        *SAMPLE.split(),
+        "run.device=cpu",
+    ]
     assert_same([json.loads(line) for line in subprocess.check_output([*TORCHRUN, *arguments]).splitlines()], expected)
 
 

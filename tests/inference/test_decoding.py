@@ -11,98 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mdlm_megatron.config.schema import Architecture
-from mdlm_megatron.inference.canvas import Canvas
-from mdlm_megatron.inference.decoding import decode
-from mdlm_megatron.inference.options import Decoding
-from mdlm_megatron.inference.requests import Prompt, Scored
-from mdlm_megatron.inference.scoring import score_trajectories
-from mdlm_megatron.inference.views import view_of
-from mdlm_megatron.parallel.pipeline import Pipeline
 from mdlm_megatron.vocabulary import Vocabulary
-from tests import reference
+from tests.inference.decoding_check import (
+    ANY_ORDER,
+    ARCHITECTURE,
+    OTHERS,
+    VOCABULARY,
+    build,
+    check,
+    options,
+    run,
+    scores,
+)
 from tests.inference.literal import Literal, select
-from tests.ranks import loaded_chunks, on_ranks
-
-ARCHITECTURE = Architecture(layers=2, hidden=32, heads=4, kv_heads=2, qk_norm=True, qkv_bias=True, rope_base=20)
-VOCABULARY = Vocabulary(101, mask_id=64, eos_id=70)  # TP2 cuts it at the mask token
-M = VOCABULARY.mask_id
-PROMPTS = [[], [5], [1, 2, 3, 99, 70, 4, 8], [7, M, M, 9, M, 100], [M, 3]]
-ORDERS = ["confidence", "entropy", "margin", "left_to_right", "random", "ancestral"]
-STOPS = tuple(range(3, 101, 7))
-
-
-def options(**asked):
-    return Decoding(**{"length": 7, "decoder": "any_order", "order": "confidence"} | asked)
-
-
-ANY_ORDER = [
-    *(
-        options(order=order, tokens_per_step=k, ties=ties, stop=stop, seed=k)
-        for order in ORDERS
-        for k, ties, stop in [(1, "isolated", ()), (3, "isolated", STOPS), (3, "ordered", ()), (2, "ordered", STOPS)]
-    ),
-    *(options(order=order, tokens_per_step=2, block_size=3) for order in ORDERS),
-    options(tokens_per_step=100),
-    options(length=0),
-    options(threshold=0.08),
-    options(threshold=0.08, defer_stop=True, stop=tuple(range(0, 101, 3)), block_size=4),
-    options(order="entropy", defer_stop=True, stop=tuple(range(0, 101, 3))),
-    options(temperature=0),
-    options(temperature=0.6, top_k=5),
-    options(temperature=1.5, top_p=0.6),
-    options(top_k=1000, top_p=0.999),
-    options(top_k=20, top_p=0.5, order="random"),
-]
-OTHERS = [
-    *(
-        options(decoder=decoder, order=order, tokens_per_step=k, block_size=size, stop=stop)
-        for decoder in ("mdlm", "block")
-        for order, k, size, stop in [("confidence", 1, 3, ()), ("ancestral", 2, 4, STOPS), ("margin", 2, "all", ())]
-    ),
-    options(decoder="causal", order="left_to_right", stop=STOPS),
-]
-
-
-def build(world, architecture=ARCHITECTURE, vocabulary=VOCABULARY, **settings):
-    weights = reference.random_weights(architecture, vocabulary.size)
-    return Pipeline(
-        world, loaded_chunks(world, architecture, vocabulary, weights, **{"head_chunk": 8} | settings)
-    ), weights
-
-
-def run(pipeline, prompts, asked, vocabulary=VOCABULARY, causal_context=False):
-    canvas = Canvas([Prompt(i, np.array(p, np.int64)) for i, p in enumerate(prompts)], asked, vocabulary)
-    return decode(pipeline, canvas, view_of(canvas, causal_context))
-
-
-def scores(pipeline, trajectories, ties="isolated", mask_id=M):
-    items = [
-        Scored(0, np.array(tokens, np.int64), np.array(steps, np.int64), ties == "ordered")
-        for tokens, steps in trajectories
-    ]
-    return score_trajectories(pipeline, items, mask_id, micro_batch=max(len(items) // 2, 1))
-
-
-def check(world, cases, causal_context=False, prompts=PROMPTS):
-    """Returns the largest error of the decoder and of the scorer, and how many samples stopped early."""
-    pipeline, weights = build(world)
-    literal = Literal(ARCHITECTURE, VOCABULARY, weights, causal_context)
-    errors, stopped = [[0], [0]], 0
-    for asked in cases:
-        own = [prompt for prompt in prompts if asked.decoder != "causal" or M not in prompt]
-        found = run(pipeline, own, asked, causal_context=causal_context)
-        exact = asked.decoder == "any_order"
-        scored = scores(pipeline, [(t.tokens, t.steps) for t in found], asked.ties) if exact else None
-        if not world.speaks:
-            continue
-        for index, (prompt, ours) in enumerate(zip(own, found, strict=True)):
-            tokens, steps, logprobs = literal.decode(prompt, index, asked)
-            assert (ours.tokens, ours.steps) == (tokens, steps), (asked, prompt)
-            errors[0] += np.abs(np.subtract(ours.logprobs, logprobs)).tolist()
-            errors[1] += np.abs(np.subtract(scored[index], logprobs)).tolist() if exact else []
-            stopped += -1 in steps
-    [result] = filter(None, world.gather((max(errors[0]), max(errors[1]), stopped) if world.speaks else None))
-    return result
+from tests.ranks import on_ranks
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "sequence": False}, {"tp": 2, "pp": 2}], ids=str)
@@ -123,11 +45,6 @@ def test_the_other_decoders_equal_recomputing_everything(layout, causal_context)
 def test_a_prompt_longer_than_a_tile():
     cases = [options(length=2), options(length=2, decoder="block", block_size=16)]
     assert max(on_ranks(check, cases, False, [list(range(60)) * 5, [1]])[:2]) < 1e-4
-
-
-@pytest.mark.gpu
-def test_on_a_gpu():
-    assert max(on_ranks(check, ANY_ORDER + OTHERS, device="cuda")[:2]) < 1e-4
 
 
 def check_random_trajectories(world):

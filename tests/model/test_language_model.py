@@ -1,14 +1,13 @@
 """The whole model, through Megatron's schedules and DDP, against the float64 Llama."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mdlm_megatron.config.schema import Architecture, OptimizerConfig
+from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.randomness import Draw
@@ -16,62 +15,12 @@ from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.spec import transformer_config
-from mdlm_megatron.model.weights import Piece, initialize, pieces
-from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
-from mdlm_megatron.training.optimizer import Optimizer
-from mdlm_megatron.vocabulary import Vocabulary
+from mdlm_megatron.model.weights import Piece, _pieces, initialize, pieces
+from mdlm_megatron.parallel.pipeline import build_chunks
+from mdlm_megatron.parallel.platform import installed
 from tests import reference
-from tests.ranks import loaded_chunks, on_ranks
-
-VOCABULARY = Vocabulary(71, mask_id=64, eos_id=2)
-PLAIN = Architecture(layers=4, hidden=32, heads=4, ffn_hidden=40)
-FANCY = PLAIN.replace(kv_heads=2, head_dim=16, qk_norm=True, qkv_bias=True, tie_embeddings=True, rope_base=50)
-
-
-def micro_batches(length):
-    """Four that differ in visibility and positions, so one mistaken for another shows. One predicts nothing."""
-    random = torch.Generator().manual_seed(0)
-    tokens = torch.randint(VOCABULARY.size - 1, (4, 2, length), generator=random)
-    tokens[tokens == VOCABULARY.mask_id] = VOCABULARY.size - 1
-    tokens[:, 0, 3] = tokens[:, 1, length // 2] = VOCABULARY.eos_id
-    mdlm, draw = MDLM(VOCABULARY.mask_id), Draw(0, 1, [0, 1], 2)
-    documents = Samples.of(tokens[1], torch.tensor([length, length - 2])).split_at(VOCABULARY.eos_id)
-    return [
-        replace(
-            mdlm.batch(Samples.of(tokens[0]), draw),
-            positions=torch.randint(50, (2, length), generator=random),
-        ),
-        mdlm.batch(documents, draw),
-        Causal().batch(Samples.of(tokens[2]), draw),
-        mdlm.batch(Samples.of(tokens[3], torch.tensor([0, 0])), draw),
-    ]
-
-
-def check_gradients(world, architecture, length=10, tolerance=1e-4, options=None):
-    weights = reference.random_weights(architecture, VOCABULARY.size)
-    chunks = loaded_chunks(world, architecture, VOCABULARY, weights, head_chunk=7, **options or {})
-    optimizer = Optimizer(world, chunks, OptimizerConfig())
-    pipeline, batches = Pipeline(world, optimizer.wrapped), micro_batches(length)
-    optimizer.zero_grad()
-    fitted = [pipeline.fit(batch) for batch in batches]
-    loss, tokens = world.sum_over_replicas(pipeline.forward_backward(fitted)).tolist()
-
-    for weight in weights.values():
-        weight.requires_grad_()
-    logps = [reference.batch_logp(weights, architecture, VOCABULARY.mask_id, batch) for batch in batches]
-    expected = -sum((batch.weights * logp).sum() for batch, logp in zip(batches, logps, strict=True))
-    assert tokens == 6 * length - 4
-    assert loss == pytest.approx(expected.item(), rel=tolerance / 10)
-    (expected / tokens).backward()
-    norm = math.hypot(*(weight.grad.norm() for weight in weights.values()))
-    for parameter, parts in (found for chunk in chunks for found in pieces(chunk)):
-        for piece in parts:
-            ours, whole = piece.view(parameter.main_grad.view(-1)).cpu(), weights[piece.name].grad
-            assert (ours - piece.cut(whole)).norm() <= tolerance * (whole.norm() + 0.01 * norm), piece.name
-    # Three micro-batches are no whole round of an interleaved pipeline.
-    for ours, logp in zip(pipeline.logp(fitted[:3]), logps, strict=False):
-        torch.testing.assert_close(ours.cpu().double(), logp, rtol=0, atol=4 * tolerance)
-    assert optimizer.step(1e-3) == pytest.approx(norm, rel=tolerance)
+from tests.model.gradient_check import FANCY, PLAIN, VOCABULARY, check_gradients, micro_batches
+from tests.ranks import on_ranks
 
 
 def check_architectures(world):
@@ -90,15 +39,18 @@ def test_loss_and_every_gradient_equal_float64(layout):
     on_ranks(check_architectures, **layout)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("length", "tolerance", "options"),
-    [(300, 1e-4, {}), (10, 1e-4, {"fused": True}), (10, 8e-2, {"precision": "bf16"})],
+    [
+        (300, 1e-4, {}),
+        (10, 1e-4, {"kernels": Kernels(compile=True)}),
+        (10, 8e-2, {"kernels": Kernels(precision="bf16")}),
+    ],
     ids=["long", "compiled", "bf16"],
 )
-def test_the_other_kernels_equal_float64(length, tolerance, options, device):
+def test_the_other_kernels_equal_float64(length, tolerance, options):
     torch._dynamo.reset()
-    on_ranks(check_gradients, FANCY, length, tolerance, options, device=device)
+    on_ranks(check_gradients, FANCY, length, tolerance, options)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3"])
@@ -125,6 +77,36 @@ def test_the_reference_is_the_model_of_transformers(family):
     batch = micro_batches(10)[2]
     ours = reference.logits(weights, architecture, batch.tokens, batch.positions, reference.dense_visibility(batch))
     torch.testing.assert_close(model(batch.tokens).logits.double(), ours, rtol=0, atol=1e-4)
+
+
+def check_fused_accumulation(world):
+    for architecture in (PLAIN, FANCY):
+        check_gradients(world, architecture, fuse_embedding=True)
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_the_head_adds_to_an_embedding_that_accumulates_into_main_grad(pp):
+    on_ranks(check_fused_accumulation, pp=pp)
+
+
+def check_fused_norm_names(world):
+    [model] = build_chunks(world, PLAIN, VOCABULARY)
+    for fused, local in (("self_attention.linear_qkv", "input_layernorm"), ("mlp.linear_fc1", "pre_mlp_layernorm")):
+        found = list(_pieces(model, f"decoder.layers.1.{fused}.layer_norm_weight", (32,)))
+        assert found == list(_pieces(model, f"decoder.layers.1.{local}.weight", (32,)))
+        # Megatron's own table says which norm Transformer Engine fuses into which layer.
+        renamed = model.decoder.layers[1].submodules_config.sharded_state_dict_keys_map
+        assert renamed[f"{local}."] == f"{fused}.layer_norm_"
+
+
+def test_transformer_engines_norms_are_stored_where_the_local_ones_are():
+    on_ranks(check_fused_norm_names)
+
+
+@pytest.mark.skipif(installed("transformer_engine") is not None, reason="Transformer Engine is installed")
+def test_a_missing_transformer_engine_is_not_replaced_silently():
+    with pytest.raises(UserError, match="Transformer Engine can't be imported"):
+        on_ranks(build_chunks, PLAIN, VOCABULARY, Kernels(backend="transformer_engine"))
 
 
 def check_information_flow(world):

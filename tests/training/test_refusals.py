@@ -54,7 +54,7 @@ def contents(folder):
         ("parallel.dp=2 train.micro_batch=3", "use micro_batch=1, 2 or 4"),
         ("train.global_batch=100000", "too few for train.global_batch=100000; use global_batch="),
         ("run.dir=/dev/null/run parallel.dp=2", "/dev/null is no writable folder"),
-        ("train.precision=fp8", "use train.precision=bf16"),
+        ("train.precision=fp8", "no GPU is in use; use train.precision=bf16"),
         ("data.path=/no/such/folder", "use the --out folder of `mdlm prepare`"),
         ("model.init_from=/no/such/run", "model.init_from=/no/such/run is not a folder"),
     ],
@@ -101,6 +101,11 @@ def test_a_run_directory_that_holds_something_else(refused, data, trained, overr
 def test_a_users_own_file_is_not_overwritten(refused, data, tmp_path, name):
     (tmp_path / name).write_text("mine")
     refused(data, tmp_path, [], f"would overwrite {tmp_path / name}")
+
+
+def test_a_variable_that_megatron_would_trip_over(refused, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    refused(data, tmp_path, [], "NVTE_FUSED_ATTN=0", "unset it")
 
 
 def test_another_tokenizer_or_other_data(refused, corpus, bpe, trained, tmp_path):

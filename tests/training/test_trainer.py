@@ -1,20 +1,28 @@
 """`mdlm train` against a training loop in float64, and what it leaves behind."""
 
 import math
+import statistics
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from mdlm_megatron.cli import main
 from mdlm_megatron.config.files import load_config
+from mdlm_megatron.config.schema import OptimizerConfig
 from mdlm_megatron.data.dataset import Dataset
 from mdlm_megatron.data.manifest import Manifest
 from mdlm_megatron.data.order import SampleOrder
 from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.randomness import Draw, permutation
-from mdlm_megatron.training.optimizer import _l2_norm
+from mdlm_megatron.parallel.pipeline import Pipeline
+from mdlm_megatron.training.fp8 import prime
+from mdlm_megatron.training.optimizer import Optimizer, _l2_norm
 from tests import reference
-from tests.runs import command, curves, records, rewound, saved_tensors, train
+from tests.model.gradient_check import FANCY, VOCABULARY, micro_batches
+from tests.ranks import loaded_chunks, on_ranks
+from tests.runs import CONFIG, command, curves, records, rewound, saved_tensors, train
 
 
 def test_ten_steps_equal_adamw_in_float64(data, tmp_path):
@@ -115,3 +123,30 @@ def test_the_gradient_norm_of_a_large_tensor_is_accurate():
     gradient = torch.randn(8_000_000, generator=random) * torch.rand(8_000_000, generator=random) ** 8
     norm, _ = _l2_norm(0, torch.zeros(1), [[gradient]])
     assert norm.item() == pytest.approx(math.sqrt(gradient.double().square().sum()), rel=1e-6)
+
+
+def three_steps(world, primed):
+    weights = reference.random_weights(FANCY, VOCABULARY.size)
+    optimizer = Optimizer(world, loaded_chunks(world, FANCY, VOCABULARY, weights), OptimizerConfig())
+    pipeline, batches, norms = Pipeline(world, optimizer.wrapped), micro_batches(10), []
+    if primed:
+        prime(pipeline, batches[0])
+    for _ in range(3):
+        optimizer.zero_grad()
+        pipeline.forward_backward(batches)
+        norms.append(optimizer.step(1e-2))
+    return norms
+
+
+def test_the_pass_that_starts_an_fp8_run_changes_no_weight():
+    layout = {"pp": 2, "interleave": 2, "dp": 2, "bucket_size": 1000}
+    assert on_ranks(three_steps, True, **layout) == on_ranks(three_steps, False, **layout)
+
+
+def test_two_precisions_are_compared_on_the_same_steps(data, tmp_path):
+    tool = [sys.executable, str(CONFIG.parents[1] / "tools" / "compare_precisions.py"), *command(data, tmp_path)[1:]]
+    done = subprocess.run([*tool, "--precisions", "fp32", "bf16"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert f"{statistics.mean(line['loss'] for line in records(tmp_path / 'bf16')[14:]):.4f}" in done.stdout
+    assert subprocess.run([*tool, "--precisions", "fp32", "bf16", "--tolerance", "0"]).returncode == 1
+    assert subprocess.run(tool).returncode == 2  # FP8 with no GPU

@@ -1,0 +1,198 @@
+"""The doctor's checks that need the hardware. Each runs on every rank."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
+
+from mdlm_megatron.cluster.findings import Finding
+from mdlm_megatron.config.kernels import Kernels, Platform, choose_kernels
+from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.randomness import Draw, generator
+from mdlm_megatron.diffusion.samples import Samples
+from mdlm_megatron.diffusion.visibility import sees
+from mdlm_megatron.errors import RunError, UserError
+from mdlm_megatron.model.attention import choose_kernel
+from mdlm_megatron.model.fp8 import confirm_fp8_attention
+from mdlm_megatron.model.weights import Piece, initialize, pieces
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.parallel.world import World
+from mdlm_megatron.vocabulary import Vocabulary
+
+LENGTH = 384  # long enough for FlexAttention and the tiles
+VOCABULARY = Vocabulary(1000, mask_id=999, eos_id=998)
+# Relative errors, from each format's rounding. Attention under a wrong mask gives more than any of them.
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.05, "fp8": 0.3}
+_VARIANTS = (("local", "bf16"), ("transformer_engine", "bf16"), ("transformer_engine", "fp8"))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`logp` is each micro-batch's, on the last stage. `gradients` are this rank's, by name and place."""
+
+    logp: list[Tensor]
+    gradients: dict[tuple[str, tuple[int, ...]], Tensor]
+
+
+def probe(config: Config, length: int = LENGTH) -> Batch:
+    """Two samples; `length` below LENGTH pads them."""
+    tokens = torch.from_numpy(generator(0, "probe").integers(VOCABULARY.eos_id, size=(2, LENGTH)))
+    samples = Samples.of(tokens, torch.tensor([length, length]))
+    return build_objective(config.objective, VOCABULARY).batch(samples, Draw(0, 1, [0, 1], 2))
+
+
+def build(world: World, config: Config, kernels: Kernels) -> Pipeline:
+    chunks = build_chunks(world, config.model, VOCABULARY, kernels, recompute=config.train.recompute)
+    chunks[0].config.finalize_model_grads_func = finalize_model_grads
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    wrapped = [
+        DistributedDataParallel(
+            chunk.config, settings, initialize(chunk, 0, config.model.init_std), pg_collection=world.groups
+        )
+        for chunk in chunks
+    ]
+    return Pipeline(world, wrapped, kernels)
+
+
+def train_pass(pipeline: Pipeline, batches: list[Batch]) -> Outcome:
+    logp: list[Tensor] = []
+    models = [chunk.module for chunk in pipeline.chunks]
+    hook = models[-1].register_forward_hook(lambda model, _, out: logp.append(out.logp) if model.post_process else None)
+    for _ in range(3 if pipeline.kernels.fp8 else 1):  # delayed scaling takes its scales from earlier passes
+        logp.clear()
+        for chunk in pipeline.chunks:
+            chunk.zero_grad_buffer()
+        pipeline.forward_backward([pipeline.fit(batch) for batch in batches])
+    hook.remove()
+    found: Iterator[tuple[Any, Piece]] = (
+        (parameter, piece) for model in models for parameter, parts in pieces(model) for piece in parts
+    )
+    return Outcome(logp, {(p.name, p.offset): p.view(parameter.main_grad.view(-1)).clone() for parameter, p in found})
+
+
+def errors(world: World, ours: Outcome, reference: Outcome) -> tuple[float, float]:
+    """Of the log-probabilities, relative to their spread, and of the gradient, relative to its norm."""
+    sums = torch.zeros(4, dtype=torch.float64, device=world.device)
+    for found, expected in zip(ours.logp, reference.logp, strict=True):
+        sums[0] += (found - expected).square().sum()
+        sums[1] += (expected - expected.mean()).square().sum()
+    for key, expected in reference.gradients.items():
+        sums[2] += (ours.gradients[key] - expected).square().sum()
+        sums[3] += expected.square().sum()
+    dist.all_reduce(sums)
+    return float((sums[0] / sums[1]).sqrt()), float((sums[2] / sums[3]).sqrt())
+
+
+def collectives(world: World) -> tuple[bool, str]:
+    size, own = world.size, torch.full((world.size,), world.rank + 1.0, device=world.device)
+    total, gathered, part, passed = own.clone(), own.new_empty(size), own.new_empty(1), own.clone()
+    dist.all_reduce(total)
+    dist.all_gather_into_tensor(gathered, own[:1])
+    dist.reduce_scatter_tensor(part, own.clone())
+    if size > 1:
+        ring = [
+            dist.P2POp(dist.isend, own, (world.rank + 1) % size),
+            dist.P2POp(dist.irecv, passed, (world.rank - 1) % size),
+        ]
+        for request in dist.batch_isend_irecv(ring):
+            request.wait()
+    expected = [size * (size + 1) / 2] * (size + 1) + list(range(1, size + 1)) + [(world.rank - 1) % size + 1] * size
+    right = torch.cat([total, part, gathered, passed]).tolist() == expected
+    return right, f"all-reduce, all-gather, reduce-scatter and send over {dist.get_backend()}, on {size} rank(s)"
+
+
+def attention_kernel(world: World, batch: Batch) -> tuple[bool, str]:
+    """Anchors the float32 reference: its attention against a plain softmax."""
+    samples, length = batch.tokens.shape
+    *inputs, slope = (torch.randn(samples, 2, length, 128, device=world.device, requires_grad=True) for _ in range(4))
+    query, key, value = (x.double() for x in inputs)
+    visible = sees(batch.visibility.as_ranges(samples, length), torch.arange(length)).to(world.device)
+    expected = (query @ key.mT / 128**0.5).masked_fill(~visible[:, None], -torch.inf).softmax(-1) @ value
+    found = choose_kernel(batch.to(world.device).visibility, length, torch.float32)(*inputs)
+    ours, theirs = (
+        torch.stack([out, *torch.autograd.grad(out, inputs, slope.to(out))]) for out in (found, expected.float())
+    )
+    error = float(((ours - theirs).norm() / theirs.norm()).detach())
+    return error < TOLERANCE["fp32"], f"error {error:.1e} in output and gradient, against a plain softmax"
+
+
+def bidirectional(pipeline: Pipeline, batch: Batch) -> tuple[bool, str]:
+    """Changing a sample's second half must move the predictions in its first."""
+    changed = replace(batch, tokens=batch.tokens.masked_fill(batch.positions >= LENGTH // 2, 0))
+    logp = train_pass(pipeline, [batch, batch, changed]).logp
+    early = (batch.row_columns < LENGTH // 2).to(pipeline.world.device)
+    # Delayed scaling alone moves them a little from one pass to the next.
+    moves = torch.stack([(other - logp[0])[early].abs().mean() for other in logp[1:]]) if logp else torch.zeros(2)
+    noise, shift = (pipeline.world.sum_over_replicas(moves) / pipeline.world.dp_size).tolist()
+    return shift > 0.01 + 2 * noise, f"later tokens move earlier predictions by {shift:.2f} nats"
+
+
+def agreement(pipeline: Pipeline, batches: list[Batch], reference: Outcome) -> tuple[bool, str]:
+    output, gradient = errors(pipeline.world, train_pass(pipeline, batches), reference)
+    limit = TOLERANCE[pipeline.kernels.precision]
+    return (
+        output < limit and gradient < limit,
+        f"error {output:.1e} in output and {gradient:.1e} in gradient (limit {limit})",
+    )
+
+
+def fp8_kernel() -> tuple[bool, str]:
+    confirm_fp8_attention()
+    return True, "Transformer Engine chose cuDNN's FP8 kernel"
+
+
+def run_checks(world: World, config: Config, platform: Platform) -> Iterator[Finding]:
+    def finding(name: str, remedy: str, check: Callable[[], tuple[bool, str]]) -> Finding:
+        try:
+            passed, detail = check()
+        except Exception as error:
+            if world.size > 1:  # the others are in a collective that this rank has left
+                raise RunError(f"{name}: {error!r}\n  remedy: {remedy}") from error
+            passed, detail = False, repr(error)
+        failures = [text for ok, text in world.gather((passed, detail)) if not ok]
+        return Finding("FAIL", name, failures[0], remedy) if failures else Finding("ok", name, detail)
+
+    network = "check the network between the ranks; NCCL_DEBUG=INFO shows what NCCL chose"
+    yield finding("collectives", network, partial(collectives, world))
+    # The plain batch comes first and last: see `prime`, and `confirm_fp8_attention`.
+    plain = probe(config)
+    batches = [plain, probe(config, LENGTH - 100), plain]
+    two_streams = probe(config.replace(objective=config.objective.replace(name="any_order")))
+    upgrade = "install the torch of requirements.lock, or use the image of launch/Dockerfile"
+    for name, batch in (("whole", plain), ("any-order", two_streams)):
+        yield finding(f"{name} attention", upgrade, partial(attention_kernel, world, batch))
+    float32 = build(world, config, Kernels())
+    yield finding("local fp32 is bidirectional", upgrade, partial(bidirectional, float32, plain))
+    reference = train_pass(float32, batches)
+
+    for backend, precision in _VARIANTS:
+        name, asked = (
+            f"{backend} {precision}",
+            config.replace(train=config.train.replace(backend=backend, precision=precision)),
+        )
+        try:
+            kernels = choose_kernels(asked, platform, LENGTH)
+        except UserError as error:
+            yield Finding("skip", name, str(error).split(";")[0])
+            continue
+        remedy = (
+            "use "
+            + {
+                "fp8": "train.precision=bf16",
+                "bf16": "train.backend=local" if backend != "local" else "train.precision=fp32",
+            }[precision]
+        )
+        pipeline = build(world, config, kernels)
+        yield finding(f"{name} agrees with fp32", remedy, partial(agreement, pipeline, batches, reference))
+        yield finding(f"{name} is bidirectional", remedy, partial(bidirectional, pipeline, plain))
+        if kernels.fp8_attention:
+            yield finding("fp8 attention is fp8", "use fp8.attention=false", fp8_kernel)
+        elif kernels.fp8:
+            yield Finding("skip", "fp8 attention is fp8", kernels.lines[2])

@@ -1,0 +1,103 @@
+"""`mdlm plan`: what a config costs on a number of GPUs, and which layouts fit. Needs no GPU, data or torch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.cluster import costs
+from mdlm_megatron.config.kernels import Platform, choose_kernels
+from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.errors import UserError, divisors
+
+H100_FLOPS = 989e12  # dense bf16
+H100 = Platform("H100", (9, 0), cuda=(13, 0), cudnn=(9, 24, 0), transformer_engine=(2, 20), apex=True)
+
+
+def plan(config: Config, gpus: int | None = None, utilisation: float = 0.45, memory_gb: float = 80) -> dict[str, Any]:
+    gpus = config.cluster.nodes * config.cluster.gpus_per_node if gpus is None else gpus
+    if gpus < 1 or not 0 < utilisation <= 1 or not memory_gb > 0:
+        raise UserError("--gpus and --memory must be positive, and --utilisation above 0 and at most 1")
+    if config.model.init_from:
+        source = Checkpoint.find(Path(config.model.init_from), "model.init_from=").info.config.model
+        config = config.replace(model=config.model.replace(**dict(source.explicit())))
+    vocabulary_size, seq_len = data_sizes(config)
+    flops = costs.flops_per_token(config, vocabulary_size, seq_len)
+    tokens = config.train.steps * config.train.global_batch * seq_len
+    gpu_hours = tokens * flops.total / (H100_FLOPS * utilisation) / 3600
+
+    def describe(arranged: Config) -> dict[str, Any]:
+        memory = costs.peak_memory(arranged, vocabulary_size, seq_len)
+        return {key: getattr(arranged.parallel, key) for key in ("tp", "pp", "dp", "interleave")} | {
+            "micro_batch": arranged.train.micro_batch,
+            "recompute": arranged.train.recompute,
+            "bubble": costs.bubble(arranged),
+            "estimated_memory_gb": {
+                part: size / 1e9 for part, size in (asdict(memory) | {"total": memory.total}).items()
+            },
+            "fits": memory.total <= memory_gb * 1e9,
+        }
+
+    try:
+        layout = describe(placed(config, gpus, seq_len))
+    except UserError as error:
+        layout = {"fits": False, "problem": str(error)}
+    fitting = []
+    for options in _layouts(config, gpus, seq_len):
+        fitting += [found for found in map(describe, options) if found["fits"]][:1]
+    fitting.sort(key=lambda found: (found["recompute"] == "full", found["tp"] * found["pp"], found["bubble"]))
+    return {
+        "parameters": config.model.parameters(vocabulary_size),
+        "vocab_size": vocabulary_size,
+        "seq_len": seq_len,
+        "tokens": tokens,
+        "flops_per_token": asdict(flops) | {"total": flops.total},
+        "gpus": gpus,
+        "gpu_memory_gb": memory_gb,
+        "kernels": choose_kernels(config, H100, seq_len).lines,
+        "layout": layout,
+        "layouts_that_fit": fitting,
+        "utilisation": utilisation,
+        "estimated_gpu_hours": gpu_hours,
+        "estimated_days": gpu_hours / gpus / 24,
+    }
+
+
+def data_sizes(config: Config) -> tuple[int, int]:
+    data, folder = config.data, Path(config.data.path)
+    if (folder / Manifest.FILE).is_file():
+        return TokenizerInfo.read(folder / FOLDER).vocabulary.size, data.seq_len or Manifest.read(folder).seq_len
+    if data.vocab_size is None or data.seq_len is None:
+        raise UserError(
+            f"data.path={folder} is not prepared yet, so say what it will hold, as in "
+            "data.vocab_size=128257 data.seq_len=4096"
+        )
+    return data.vocab_size, data.seq_len
+
+
+def placed(config: Config, gpus: int, seq_len: int) -> Config:
+    parallel = resolve_parallel(config.parallel, config.model, gpus)
+    micro_batch = resolve_micro_batch(config.train, parallel, seq_len)
+    return config.replace(parallel=parallel, train=config.train.replace(micro_batch=micro_batch))
+
+
+def _layouts(config: Config, gpus: int, seq_len: int) -> Iterator[list[Config]]:
+    """For each TP x PP, its valid variants from the fastest to the smallest. TP stays inside a node."""
+    for tp, pp in product(divisors(config.cluster.gpus_per_node), divisors(config.model.layers)):
+        variants = []
+        recomputes, chunks = (
+            dict.fromkeys([config.train.recompute, "full"]),
+            dict.fromkeys([config.parallel.interleave, 1]),
+        )
+        for recompute, interleave, micro_batch in product(recomputes, chunks, (config.train.micro_batch, None, 1)):
+            parallel = config.parallel.replace(tp=tp, pp=pp, dp=None, interleave=interleave)
+            train = config.train.replace(recompute=recompute, micro_batch=micro_batch)
+            with suppress(UserError):
+                variants.append(placed(config.replace(parallel=parallel, train=train), gpus, seq_len))
+        yield variants

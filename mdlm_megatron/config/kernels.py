@@ -1,0 +1,185 @@
+"""What will run in which precision, as a pure function of the config and the machine.
+
+The conditions are those of Transformer Engine 2.20's source; docs/h100.md has them as a table.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mdlm_megatron.config.schema import Config, Fp8Config, ParallelConfig
+from mdlm_megatron.errors import UserError
+
+Version = tuple[int, ...]
+
+_OLDEST = (2, 8)  # Transformer Engine with all the names that we use
+FP8_MULTIPLE = 16
+GPU_HEAD_CHUNK = 4096
+_H100, _B200 = (9, 0), (10, 0)
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The default is a CPU. The last three are Transformer Engine's environment variables."""
+
+    gpu: str | None = None
+    capability: Version = ()
+    cuda: Version = ()
+    cudnn: Version = ()
+    transformer_engine: Version = ()
+    apex: bool = False  # NVIDIA's, with its CUDA extensions
+    dpa_fp8_recipe: str = ""  # NVTE_DPA_FP8_RECIPE
+    fp8_dpa_backward: bool = True  # NVTE_FP8_DPA_BWD
+    deterministic: bool = False  # NVTE_ALLOW_NONDETERMINISTIC_ALGO=0
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """`te_mask` is the one visibility that Transformer Engine's attention serves. All others take our kernels."""
+
+    backend: Literal["local", "transformer_engine"] = "local"
+    precision: Literal["fp32", "bf16", "fp8"] = "fp32"
+    compile: bool = False
+    fused_wgrad: bool = False
+    te_mask: Literal["no_mask", "causal"] | None = None
+    fp8: Fp8Config | None = None
+    fp8_attention: bool = False
+    lines: tuple[str, ...] = ()  # for the user
+
+
+def choose_kernels(config: Config, platform: Platform, seq_len: int) -> Kernels:
+    train, on_gpu = config.train, platform.gpu is not None
+    precision = ("bf16" if on_gpu else "fp32") if train.precision == "auto" else train.precision
+    why_local = "train.backend=local" if train.backend == "local" else _no_transformer_engine(platform, precision)
+    if why_local and precision == "fp8":
+        usable = train.backend == "local" and not _no_transformer_engine(platform, precision)
+        nearest = "train.backend=auto or train.precision=bf16" if usable else "train.precision=bf16"
+        raise UserError(f"train.precision=fp8 needs Transformer Engine on a GPU, but {why_local}; use {nearest}")
+    if why_local and train.backend == "transformer_engine":
+        raise UserError(f"train.backend=transformer_engine can't run, since {why_local}; use train.backend=local")
+    if precision == "fp8":
+        _check_fp8_linear(config, platform)
+
+    why_not = _no_fp8_attention(config, platform, seq_len) if precision == "fp8" else f"train.precision={precision}"
+    if why_not and config.fp8.attention is True:
+        raise UserError(f"fp8.attention=true can't be met, since {why_not}; or use fp8.attention=false")
+    fp8_attention = not why_not
+    plain = config.objective.name in ("mdlm", "causal") and not config.data.per_document
+    te_mask: Literal["no_mask", "causal"] = "causal" if config.objective.name == "causal" else "no_mask"
+    kernels = Kernels(
+        backend="local" if why_local else "transformer_engine",
+        precision=precision,
+        compile=on_gpu if train.compile == "auto" else train.compile,
+        fused_wgrad=on_gpu and platform.apex and precision != "fp32",
+        te_mask=te_mask if plain and not why_local else None,
+        fp8=config.fp8 if precision == "fp8" else None,
+        fp8_attention=fp8_attention,
+    )
+    return replace(kernels, lines=_describe(kernels, platform, plain, why_local, why_not))
+
+
+def _no_transformer_engine(platform: Platform, precision: str) -> str:
+    if platform.gpu is None:
+        return "no GPU is in use"
+    if not platform.transformer_engine:
+        return "Transformer Engine is not installed"
+    if platform.transformer_engine < _OLDEST:
+        return f"Transformer Engine {dotted(platform.transformer_engine)} is older than {dotted(_OLDEST)}"
+    return "Transformer Engine runs fp32 products in TF32" if precision == "fp32" else ""
+
+
+def _check_fp8_linear(config: Config, platform: Platform) -> None:
+    if platform.capability < (8, 9):
+        raise UserError(
+            f"train.precision=fp8 needs compute capability 8.9, which the {platform.gpu} lacks; "
+            "use train.precision=bf16"
+        )
+    if config.fp8.recipe == "blockwise" and (platform.capability < _H100 or platform.cuda < (12, 9)):
+        raise UserError("fp8.recipe=blockwise needs an H100 or later and CUDA 12.9; use fp8.recipe=delayed")
+    model, tp = config.model, config.parallel.tp
+    widths = {
+        "model.hidden": model.hidden,
+        "model.ffn_hidden / parallel.tp": model.ffn_size // tp,
+        "model.heads x model.head_dim / parallel.tp": model.heads * model.head_size // tp,
+        "2 x model.kv_heads x model.head_dim / parallel.tp": 2 * model.groups * model.head_size // tp,
+    }
+    for name, width in widths.items():
+        if width % FP8_MULTIPLE:
+            raise UserError(
+                f"train.precision=fp8 needs {name} to be a multiple of {FP8_MULTIPLE}, not {width}; "
+                f"make it {width + -width % FP8_MULTIPLE}, or use train.precision=bf16"
+            )
+
+
+def _no_fp8_attention(config: Config, platform: Platform, seq_len: int) -> str:
+    """The first reason why there is no FP8 attention kernel for this run, or nothing."""
+    recipe, head, arch, cudnn = config.fp8.recipe, config.model.head_size, platform.capability, platform.cudnn
+    scaling = platform.dpa_fp8_recipe or ("DelayedScaling" if recipe == "delayed" else "Float8CurrentScaling")
+    current_scaling_works = scaling == "Float8CurrentScaling" and arch >= _B200 and cudnn >= (9, 14)
+    multiple = length_multiple("fp8", config.parallel)
+    # Before 9.7 the kernel exists only for an H100, and for whole tiles.
+    cudnn_works = cudnn >= (9, 7) or (cudnn >= (9, 2, 1) and arch < _B200 and seq_len % 128 == 0)
+    reasons = [
+        (config.fp8.attention is False, "fp8.attention=false"),
+        (
+            config.objective.name not in ("mdlm", "causal"),
+            f"objective.name={config.objective.name} needs FlexAttention",
+        ),
+        (config.data.per_document, "data.per_document=true needs FlexAttention; set it to false"),
+        (arch < _H100 or arch == (12, 0), f"the {platform.gpu} has no such kernel"),
+        (recipe == "blockwise", "fp8.recipe=blockwise has no such kernel; use fp8.recipe=delayed"),
+        (
+            scaling != "DelayedScaling" and not current_scaling_works,
+            f"NVTE_DPA_FP8_RECIPE={scaling} rules it out; unset that variable"
+            if platform.dpa_fp8_recipe
+            else "fp8.recipe=tensorwise has no such kernel here; use fp8.recipe=delayed, "
+            "or export NVTE_DPA_FP8_RECIPE=DelayedScaling",
+        ),
+        (
+            head != 128 and not (arch >= _B200 and head < 128 and head % 16 == 0),
+            f"heads of size {head} have no such kernel; use model.head_dim=128",
+        ),
+        (
+            not cudnn_works or cudnn[:3] == (9, 10, 0),
+            f"cuDNN {dotted(cudnn)} has no such kernel; install 9.11 or later",
+        ),
+        (
+            platform.deterministic and cudnn < (9, 19),
+            "NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 needs cuDNN 9.19 for it; unset that variable",
+        ),
+        (
+            seq_len % multiple != 0,
+            f"data.seq_len={seq_len} is padded in every batch; use data.seq_len={seq_len + -seq_len % multiple}",
+        ),
+        (
+            config.train.recompute == "attention",
+            "train.recompute=attention would replay it in bf16; use train.recompute=none or full",
+        ),
+    ]
+    return next((reason for holds, reason in reasons if holds), "")
+
+
+def length_multiple(precision: str, parallel: ParallelConfig) -> int:
+    """What a batch's length is padded to a multiple of. Under sequence parallelism each rank quantises its part."""
+    return (FP8_MULTIPLE if precision == "fp8" else 1) * (parallel.tp if parallel.sequence else 1)
+
+
+def _describe(kernels: Kernels, platform: Platform, plain: bool, why_local: str, why_not: str) -> tuple[str, ...]:
+    wide = "fp32" if kernels.precision == "fp32" else "bf16"
+    ranged = f"{wide} ({'FlexAttention' if platform.gpu else 'tiles of SDPA'})"
+    if kernels.fp8_attention:
+        attention = "fp8 (cuDNN)" if platform.fp8_dpa_backward else "fp8 forward and bf16 backward (NVTE_FP8_DPA_BWD=0)"
+    else:
+        attention = f"{wide} ({'Transformer Engine' if kernels.te_mask else 'SDPA'})" if plain else ranged
+    return (
+        f"back end: {kernels.backend} on {platform.gpu or 'cpu'}" + (f", since {why_local}" if why_local else ""),
+        f"linear layers: {f'fp8 ({kernels.fp8.recipe} scaling)' if kernels.fp8 else wide}"
+        + (", with Apex's fused gradient accumulation" if kernels.fused_wgrad else ""),
+        f"attention: {attention}"
+        + (f"; padded batches: {ranged}" if plain else "")
+        + (f"; not fp8, since {why_not}" if kernels.fp8 and why_not else ""),
+        f"embedding, head and validation: {wide}; loss and optimizer: fp32",
+    )
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version)) or "none"

@@ -1,0 +1,40 @@
+"""All that we read from Transformer Engine's internals: the kernel it chose, and its delayed-scaling state."""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from torch import Tensor
+
+from mdlm_megatron.errors import RunError
+from mdlm_megatron.model.language_model import DiffusionLM
+
+REMEDY = "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 prints why, and fp8.attention=false trains with bf16 attention"
+
+
+def confirm_fp8_attention() -> None:
+    """Call after a training pass on a batch without padding. Transformer Engine remembers its last choice."""
+    te = "transformer_engine.pytorch"
+    chosen = import_module(f"{te}.attention.dot_product_attention.dot_product_attention")._attention_backends
+    fp8 = import_module(f"{te}.cpp_extensions.fused_attn").FusedAttnBackend["FP8"]
+    if not (chosen["use_fused_attention"] and chosen["fused_attention_backend"] == fp8):
+        raise RunError(
+            f"Transformer Engine did not choose its FP8 attention kernel (fused={chosen['use_fused_attention']}, "
+            f"kernel={chosen['fused_attention_backend']}); {REMEDY}"
+        )
+
+
+def scaling_state(model: DiffusionLM) -> Iterator[tuple[str, Tensor]]:
+    """The scales and amax histories, under names that no layout changes. They exist after the first FP8 pass.
+
+    Saved as plain tensors: Transformer Engine's own form is a pickle, and Megatron leaves the attention's out.
+    """
+    for layer in model.decoder.layers:
+        for name, module in layer.named_modules():
+            if "core_attention" in name and not model.config.fp8_dot_product_attention:
+                continue  # it has scales all the same, which were never used
+            for direction in ("scaling_fwd", "scaling_bwd"):
+                state = getattr(module, "fp8_meta", {}).get(direction)
+                if state is not None and hasattr(state, "amax_history"):
+                    prefix = f"fp8.layers.{layer.layer_number - 1}.{name}.{direction}"
+                    yield f"{prefix}.scale", state.scale
+                    yield f"{prefix}.amax_history", state.amax_history

@@ -1,0 +1,175 @@
+import gc
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from megatron.core import tensor_parallel
+from torch.utils.flop_counter import FlopCounterMode
+
+from mdlm_megatron.cli import main
+from mdlm_megatron.cluster import costs
+from mdlm_megatron.cluster.plan import placed
+from mdlm_megatron.config.files import load_config
+from mdlm_megatron.config.kernels import Kernels
+from mdlm_megatron.config.layout import world_size
+from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.diffusion.randomness import Draw
+from mdlm_megatron.diffusion.samples import Samples
+from mdlm_megatron.model.weights import initialize, pieces
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.training.optimizer import Optimizer
+from mdlm_megatron.vocabulary import Vocabulary
+from tests.ranks import on_ranks
+from tests.reference import dense_visibility
+from tests.runs import CONFIG
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+SIZES = {"170m": 0.17e9, "1b": 1.24e9, "1b-any-order": 1.24e9, "1b-block": 1.24e9, "8b": 8e9, "70b": 70.5e9}
+VOCABULARY = Vocabulary(1024, mask_id=1023, eos_id=0)
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(name, *arguments):
+        assert main(["plan", str(CONFIGS / f"{name}.yaml"), *arguments]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def small(*overrides):
+    shape = "run.dir=r data.path=d model.hidden=128 model.ffn_hidden=384 train.micro_batch=2"
+    return load_config(CONFIG, [*shape.split(), *overrides])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("name", SIZES)
+def test_each_recipe_fits_its_nodes(plan, name, precision):
+    found = plan(name, "--json", f"train.precision={precision}")
+    assert found["parameters"] == pytest.approx(SIZES[name], rel=0.01)
+    assert found["layout"]["fits"] and found["layout"]["bubble"] < 0.05
+    assert found["layout"] in found["layouts_that_fit"]
+    assert found["kernels"][2].startswith("attention: fp8") == (precision == "fp8" and name in ("1b", "8b", "70b"))
+    assert "estimated time" in plan(name)
+
+
+def test_every_other_config_plans_on_prepared_data(plan, data):
+    others = {path.stem for path in CONFIGS.glob("*.yaml")} - set(SIZES)
+    assert others == {"tiny", "tiny-any-order"}
+    for name in others:
+        found = plan(name, "--json", "--gpus", "1", f"data.path={data}")
+        assert (found["vocab_size"], found["seq_len"], found["layout"]["fits"]) == (258, 16, True)
+
+
+def test_a_layout_that_does_not_work_is_reported_beside_those_that_do(plan, capsys):
+    found = plan("70b", "--gpus", "8", "--json")
+    assert "start 32 ranks" in found["layout"]["problem"] and not found["layouts_that_fit"]
+    assert "does NOT fit" in plan("8b", "parallel.tp=1")
+    assert plan("1b", "--json", "--utilisation", "0.5")["estimated_gpu_hours"] == pytest.approx(
+        100_000 * 512 * 4096 * 8.237e9 / (0.5 * 989e12 * 3600), rel=1e-3
+    )
+    assert main(["plan", str(CONFIGS / "tiny.yaml"), "data.path=nowhere"]) == 2
+    assert "data.vocab_size=" in capsys.readouterr().err
+
+
+def count_on_meta(world, names):
+    """Builds the real recipes' shapes, with no memory behind them."""
+    for name in names:
+        config = load_config(CONFIGS / f"{name}.yaml")
+        size = config.data.vocab_size
+        with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tensor_parallel.layers.torch.cuda, "current_device", lambda: torch.device("meta"))
+            [model] = build_chunks(world, config.model, Vocabulary(size, size - 1, 0))
+        assert sum(map(torch.numel, model.parameters())) == costs.stage_parameters(config.model, size, world.layout, 0)
+        assert sum(math.prod(piece.size) for _, parts in pieces(model) for piece in parts) == config.model.parameters(
+            size
+        )
+
+
+def test_parameter_counts_are_those_of_the_built_recipes():
+    on_ranks(count_on_meta, list(SIZES))
+
+
+def live_bytes():
+    gc.collect()
+    storages = (item.untyped_storage() for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def batch_of(config, length=64):
+    samples = Samples.of(torch.ones(2, length, dtype=torch.long))
+    return build_objective(config.objective, VOCABULARY).batch(samples, Draw(0, 1, [0, 1], 2))
+
+
+def measure_state(world, config):
+    """Every tensor that is alive after a step, whoever holds it."""
+    before, kernels = live_bytes(), Kernels(precision=config.train.precision)
+    chunks = [initialize(chunk, 0) for chunk in build_chunks(world, config.model, VOCABULARY, kernels)]
+    optimizer = Optimizer(world, chunks, config.optimizer)
+    Pipeline(world, optimizer.wrapped).forward_backward([batch_of(config, 16)] * 2)
+    optimizer.step(1e-3)
+    stage = world.groups.pp.rank()
+    built = sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
+    assert built == costs.stage_parameters(config.model, VOCABULARY.size, config.parallel, stage)
+    memory = costs.stage_memory(config, VOCABULARY.size, 16, stage)
+    return world.gather((memory.weights + memory.gradients + memory.optimizer) / (live_bytes() - before))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.precision=fp32",
+        "train.precision=bf16",
+        "train.precision=fp32 parallel.dp=2",
+        "train.precision=bf16 parallel.tp=2 parallel.pp=2 parallel.dp=2 model.tie_embeddings=true",
+    ],
+)
+def test_weights_gradients_and_optimizer_state_are_as_measured(overrides):
+    config = small(*overrides.split())
+    config = placed(config, world_size(config.parallel), 16)
+    ratios = on_ranks(measure_state, config, **dict(config.parallel))
+    print(f"planned / measured: {min(ratios):.4f} to {max(ratios):.4f}")
+    assert ratios == pytest.approx([1] * len(ratios), abs=0.05)
+
+
+def measure_pass(world, config):
+    [model] = build_chunks(world, config.model, VOCABULARY, recompute=config.train.recompute)
+    initialize(model, 0)
+    weights, kept = {parameter.data_ptr() for parameter in model.parameters()}, {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with FlopCounterMode(display=False) as counter:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            loss = model(batch_of(config)).loss
+        loss.backward()
+    counts = counter.get_flop_counts()["Global"]
+    products = sum(count for operation, count in counts.items() if "attention" not in str(operation))
+    return products, sum(size for pointer, size in kept.items() if pointer not in weights)
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        "mdlm",
+        "causal",
+        "any_order",
+        "block objective.block_size=8",
+        "block objective.block_size=8 objective.ar_weight=1",
+    ],
+)
+def test_flops_and_activations_are_as_counted(objective):
+    config = placed(small("train.precision=fp32", *f"objective.name={objective}".split()), 1, 64)
+    flops, (products, kept) = costs.flops_per_token(config, VOCABULARY.size, 64), on_ranks(measure_pass, config)
+    assert 128 * (flops.layers + flops.head) == pytest.approx(products, rel=0.005)
+    assert 128 * flops.attention == pytest.approx(12 * 4 * 128 * dense_visibility(batch_of(config)).sum().item())
+    planned = costs.stage_memory(config, VOCABULARY.size, 64, 0).activations
+    print(f"activations planned / kept: {planned / kept:.2f}")
+    # Without fusion the SwiGLU keeps two more tensors than the plan, which is for a GPU, counts.
+    unfused = 4 * 128 * costs.streams(config) * 4 * 2 * 384
+    assert planned + unfused == pytest.approx(kept, rel=0.1)

@@ -1,0 +1,82 @@
+"""The local back end on a GPU. This folder needs only torch, megatron-core, pydantic, PyYAML and pytest."""
+
+import pytest
+import torch
+
+from mdlm_megatron.cli import main
+from mdlm_megatron.config.kernels import Kernels
+from mdlm_megatron.config.schema import OptimizerConfig
+from mdlm_megatron.diffusion.visibility import Visibility
+from mdlm_megatron.model.attention import choose_kernel
+from mdlm_megatron.model.weights import initialize
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.training.optimizer import Optimizer
+from tests.inference import decoding_check
+from tests.model import attention_check, gradient_check, head_check
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def true_float32_and_no_earlier_compilations():
+    torch.set_float32_matmul_precision("highest")
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_head(fused):
+    for case in head_check.CASES:
+        head_check.check(case, "cuda", fused=fused)
+    head_check.check(head_check.Case(), "cuda", fused=fused, dtype=torch.bfloat16, tolerance=2e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize(("length", "head"), [(50, 16), (700, 8), (1024, 128)])
+def test_range_attention(length, head, dtype, tolerance):
+    ranges = attention_check.random_ranges(0, length, reach=400)
+    kernel = choose_kernel(Visibility("ranges", ranges.cuda()), length, dtype)
+    attention_check.check(kernel, ranges, "cuda", dtype, tolerance, head=head)
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2, "interleave": 2}], ids=str)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 8e-2)])
+@pytest.mark.parametrize("length", [10, 300])
+def test_the_models_gradients(length, precision, tolerance, layout):
+    if layout and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    options = {"kernels": Kernels(precision=precision, compile=True)}
+    on_ranks(gradient_check.check_gradients, gradient_check.FANCY, length, tolerance, options, device="cuda", **layout)
+
+
+def test_decoding_and_scoring():
+    cases = decoding_check.ANY_ORDER + decoding_check.OTHERS
+    assert max(on_ranks(decoding_check.check, cases, device="cuda")[:2]) < 1e-4
+    long = [list(range(60)) * 5, [1]]
+    assert max(on_ranks(decoding_check.check, cases[:2], False, long, device="cuda")[:2]) < 1e-4
+
+
+def passes_without_waiting(world):
+    kernels = Kernels(precision="bf16", compile=True)
+    [model] = build_chunks(world, gradient_check.FANCY, gradient_check.VOCABULARY, kernels)
+    optimizer = Optimizer(world, [initialize(model, 0)], OptimizerConfig())
+    pipeline = Pipeline(world, optimizer.wrapped, kernels)
+    batches = [pipeline.fit(batch) for batch in gradient_check.micro_batches(384)]
+    assert all(batch.tokens.is_pinned() for batch in batches)
+    try:
+        for mode in ("default", "error"):  # compiling does wait
+            optimizer.zero_grad()
+            torch.cuda.set_sync_debug_mode(mode)
+            totals = pipeline.forward_backward(batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return totals.tolist()
+
+
+def test_the_forward_and_backward_passes_never_wait_for_the_gpu():
+    loss, tokens = on_ranks(passes_without_waiting, device="cuda")
+    assert 0 < loss / tokens < 10
+
+
+def test_the_doctor_finds_nothing_wrong():
+    assert main(["doctor", "run.device=cuda"]) == 0
