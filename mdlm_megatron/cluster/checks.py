@@ -28,7 +28,7 @@ from mdlm_megatron.vocabulary import Vocabulary
 
 LENGTH = 384  # long enough for FlexAttention and the tiles
 VOCABULARY = Vocabulary(1000, mask_id=999, eos_id=998)
-# Relative errors, from each format's rounding. Attention under a wrong mask gives more than any of them.
+# Relative errors, from each format's rounding. Attention that ignores padding gives more than any of them.
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.05, "fp8": 0.3}
 _VARIANTS = (("local", "bf16"), ("transformer_engine", "bf16"), ("transformer_engine", "fp8"))
 
@@ -134,8 +134,9 @@ def bidirectional(pipeline: Pipeline, batch: Batch) -> tuple[bool, str]:
     return shift > 0.01 + 2 * noise, f"later tokens move earlier predictions by {shift:.2f} nats"
 
 
-def agreement(pipeline: Pipeline, batches: list[Batch], reference: Outcome) -> tuple[bool, str]:
-    output, gradient = errors(pipeline.world, train_pass(pipeline, batches), reference)
+def agreement(pipeline: Pipeline, cases: list[tuple[Batch, Outcome]]) -> tuple[bool, str]:
+    found = [errors(pipeline.world, train_pass(pipeline, [batch]), reference) for batch, reference in cases]
+    output, gradient = torch.tensor(found).amax(0).tolist()
     limit = TOLERANCE[pipeline.kernels.precision]
     return (
         output < limit and gradient < limit,
@@ -161,16 +162,15 @@ def run_checks(world: World, config: Config, platform: Platform) -> Iterator[Fin
 
     network = "check the network between the ranks; NCCL_DEBUG=INFO shows what NCCL chose"
     yield finding("collectives", network, partial(collectives, world))
-    # The plain batch comes first and last: see `prime`, and `confirm_fp8_attention`.
     plain = probe(config)
-    batches = [plain, probe(config, LENGTH - 100), plain]
     two_streams = probe(config.replace(objective=config.objective.replace(name="any_order")))
     upgrade = "install the torch of requirements.lock, or use the image of launch/Dockerfile"
     for name, batch in (("whole", plain), ("any-order", two_streams)):
         yield finding(f"{name} attention", upgrade, partial(attention_kernel, world, batch))
     float32 = build(world, config, Kernels())
     yield finding("local fp32 is bidirectional", upgrade, partial(bidirectional, float32, plain))
-    reference = train_pass(float32, batches)
+    # The whole batch comes first: see `prime`.
+    cases = [(batch, train_pass(float32, [batch])) for batch in (plain, probe(config, 24))]
 
     for backend, precision in _VARIANTS:
         name, asked = (
@@ -190,7 +190,7 @@ def run_checks(world: World, config: Config, platform: Platform) -> Iterator[Fin
             }[precision]
         )
         pipeline = build(world, config, kernels)
-        yield finding(f"{name} agrees with fp32", remedy, partial(agreement, pipeline, batches, reference))
+        yield finding(f"{name} agrees with fp32", remedy, partial(agreement, pipeline, cases))
         yield finding(f"{name} is bidirectional", remedy, partial(bidirectional, pipeline, plain))
         if kernels.fp8_attention:
             yield finding("fp8 attention is fp8", "use fp8.attention=false", fp8_kernel)

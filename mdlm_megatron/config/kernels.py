@@ -39,6 +39,7 @@ class Kernels:
     backend: Literal["local", "transformer_engine"] = "local"
     precision: Literal["fp32", "bf16", "fp8"] = "fp32"
     compile: bool = False
+    compile_layers: bool = False
     fused_wgrad: bool = False
     te_mask: Literal["no_mask", "causal"] | None = None
     fp8: Fp8Config | None = None
@@ -74,6 +75,9 @@ def choose_kernels(config: Config, platform: Platform, seq_len: int) -> Kernels:
         fp8=config.fp8 if precision == "fp8" else None,
         fp8_attention=fp8_attention,
     )
+    # Transformer Engine's layers are fused already; TP's collectives and Apex's kernel would break the graph.
+    whole = kernels.compile and kernels.backend == "local" and config.parallel.tp == 1 and not kernels.fused_wgrad
+    kernels = replace(kernels, compile_layers=whole)
     return replace(kernels, lines=_describe(kernels, platform, plain, why_local, why_not))
 
 
@@ -178,6 +182,14 @@ def _describe(kernels: Kernels, platform: Platform, plain: bool, why_local: str,
         + (f"; padded batches: {ranged}" if plain else "")
         + (f"; not fp8, since {why_not}" if kernels.fp8 and why_not else ""),
         f"embedding, head and validation: {wide}; loss and optimizer: fp32",
+        "compiled: "
+        + (
+            "the head and whole layers"
+            if kernels.compile_layers
+            else "the head, RoPE and SwiGLU"
+            if kernels.compile
+            else "nothing"
+        ),
     )
 
 

@@ -14,7 +14,7 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or x.dtype != torch.float32:
+        if x.is_cuda or x.dtype != torch.float32 or torch.compiler.is_compiling():
             return super().forward(x)
         return _CpuRMSNorm.apply(x, self.weight, self.eps)
 

@@ -13,6 +13,7 @@ from mdlm_megatron.config.kernels import Kernels, length_multiple
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.cache import KVCache
+from mdlm_megatron.model.compiled import compile_layers
 from mdlm_megatron.model.language_model import DiffusionLM, Rows
 from mdlm_megatron.model.spec import transformer_config
 from mdlm_megatron.model.step import forward_batch
@@ -61,12 +62,12 @@ def build_chunks(
         deallocate_pipeline_outputs=True,
         bf16=kernels.precision != "fp32",
         transformer_impl=kernels.backend,
-        bias_activation_fusion=kernels.compile,
+        bias_activation_fusion=kernels.compile and not kernels.compile_layers,
         gradient_accumulation_fusion=kernels.fused_wgrad,
         **fp8_settings(kernels),
         **_RECOMPUTE[recompute],
     )
-    return [
+    chunks = [
         DiffusionLM(
             config,
             architecture,
@@ -81,6 +82,10 @@ def build_chunks(
         )
         for index in range(layout.interleave)
     ]
+    if kernels.compile_layers:
+        for chunk in chunks:
+            compile_layers(chunk)
+    return chunks
 
 
 @dataclass(frozen=True)

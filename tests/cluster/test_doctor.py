@@ -3,11 +3,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from mdlm_megatron.cli import main
+from mdlm_megatron.cluster import checks
 from mdlm_megatron.cluster.doctor import apex
-from mdlm_megatron.model import attention
+from mdlm_megatron.diffusion.visibility import Visibility
+from mdlm_megatron.model import attention, language_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +47,18 @@ def test_attention_that_is_silently_causal_fails_with_a_remedy(monkeypatch, caps
     out = capsys.readouterr().out
     assert all(f"FAIL {name}" in out for name in failures)
     assert "remedy: " in out
+
+
+def test_attention_that_ignores_padding_would_fail_even_in_fp8(monkeypatch, capsys):
+    working = language_model.choose_kernel
+
+    def blind(visibility, keys, dtype):
+        return working(Visibility("everything") if dtype == torch.bfloat16 else visibility, keys, dtype)
+
+    monkeypatch.setattr(language_model, "choose_kernel", blind)
+    monkeypatch.setitem(checks.TOLERANCE, "bf16", 2 * checks.TOLERANCE["fp8"])
+    assert main(["doctor", "run.device=cpu", "parallel.dp=1"]) == 1
+    assert "FAIL local bf16 agrees with fp32" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

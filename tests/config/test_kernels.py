@@ -116,6 +116,13 @@ def test_auto(precision, machine, expected):
     assert (kernels.backend, kernels.precision, kernels.compile, kernels.fused_wgrad, kernels.te_mask) == expected
 
 
+def test_whole_layers_are_compiled_where_nothing_would_break_their_graph():
+    bare = {"transformer_engine": (), "apex": False}
+    assert choose("train.precision=bf16", **bare).compile_layers
+    for overrides, machine in [("parallel.tp=2", bare), ("train.compile=false", bare), ("", {"apex": False})]:
+        assert not choose(f"train.precision=bf16 {overrides}", **machine).compile_layers
+
+
 def test_the_switch_and_a_bf16_backward_pass_are_reported():
     assert "not fp8, since fp8.attention=false" in choose("fp8.attention=false").lines[2]
     assert "bf16 backward" in choose(fp8_dpa_backward=False).lines[2]

@@ -45,7 +45,7 @@ def test_range_attention(length, head, dtype, tolerance):
 def test_the_models_gradients(length, precision, tolerance, layout):
     if layout and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    options = {"kernels": Kernels(precision=precision, compile=True)}
+    options = {"kernels": Kernels(precision=precision, compile=True, compile_layers="tp" not in layout)}
     on_ranks(gradient_check.check_gradients, gradient_check.FANCY, length, tolerance, options, device="cuda", **layout)
 
 
@@ -57,7 +57,7 @@ def test_decoding_and_scoring():
 
 
 def passes_without_waiting(world):
-    kernels = Kernels(precision="bf16", compile=True)
+    kernels = Kernels(precision="bf16", compile=True, compile_layers=True)
     [model] = build_chunks(world, gradient_check.FANCY, gradient_check.VOCABULARY, kernels)
     optimizer = Optimizer(world, [initialize(model, 0)], OptimizerConfig())
     pipeline = Pipeline(world, optimizer.wrapped, kernels)

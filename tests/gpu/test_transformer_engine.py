@@ -43,10 +43,10 @@ def setting(backend="transformer_engine", precision="fp8", objective="mdlm", rec
         pytest.skip(str(error))
 
 
-def errors_against_float32(world, config, kernels):
-    batches = [checks.probe(config), checks.probe(config, 77), checks.probe(config)]
-    reference = checks.train_pass(checks.build(world, config, Kernels()), batches)
-    return checks.errors(world, checks.train_pass(checks.build(world, config, kernels), batches), reference)
+def against_float32(world, config, kernels):
+    float32, batches = checks.build(world, config, Kernels()), [checks.probe(config), checks.probe(config, 77)]
+    cases = [(batch, checks.train_pass(float32, [batch])) for batch in batches]
+    return checks.agreement(checks.build(world, config, kernels), cases)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,8 @@ def errors_against_float32(world, config, kernels):
 )
 def test_whole_and_padded_batches_agree_with_float32(asked):
     config, kernels = setting(**asked)
-    assert max(isolated(errors_against_float32, config, kernels)) < checks.TOLERANCE[kernels.precision]
+    agrees, errors = isolated(against_float32, config, kernels)
+    assert agrees, errors
 
 
 def confirmed(world, config, kernels):

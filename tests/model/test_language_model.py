@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm_megatron.config.kernels import Kernels
+from mdlm_megatron.config.schema import OptimizerConfig
 from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.mdlm import MDLM
 from mdlm_megatron.diffusion.randomness import Draw
@@ -16,11 +17,12 @@ from mdlm_megatron.errors import UserError
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.spec import transformer_config
 from mdlm_megatron.model.weights import Piece, _pieces, initialize, pieces
-from mdlm_megatron.parallel.pipeline import build_chunks
+from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
 from mdlm_megatron.parallel.platform import installed
+from mdlm_megatron.training.optimizer import Optimizer
 from tests import reference
 from tests.model.gradient_check import FANCY, PLAIN, VOCABULARY, check_gradients, micro_batches
-from tests.ranks import on_ranks
+from tests.ranks import loaded_chunks, on_ranks
 
 
 def check_architectures(world):
@@ -77,6 +79,31 @@ def test_the_reference_is_the_model_of_transformers(family):
     batch = micro_batches(10)[2]
     ours = reference.logits(weights, architecture, batch.tokens, batch.positions, reference.dense_visibility(batch))
     torch.testing.assert_close(model(batch.tokens).logits.double(), ours, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("length", "recompute"), [(10, "none"), (300, "full")])
+def test_compiled_layers_equal_float64(length, recompute):
+    torch._dynamo.reset()
+    options = {"kernels": Kernels(compile=True, compile_layers=True), "recompute": recompute}
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        on_ranks(check_gradients, FANCY, length, 1e-4, options)
+
+
+def steps_and_graphs(world, compiled):
+    weights = reference.random_weights(PLAIN, VOCABULARY.size)
+    chunks = loaded_chunks(world, PLAIN, VOCABULARY, weights, kernels=Kernels(compile_layers=compiled))
+    optimizer, norms = Optimizer(world, chunks, OptimizerConfig()), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        Pipeline(world, optimizer.wrapped).forward_backward(micro_batches(10)[:1] * 2)
+        norms.append(optimizer.step(1e-2))
+    return norms, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_compiled_layers_share_one_graph_and_wait_for_their_parameters():
+    (eager, _), (norms, graphs) = (on_ranks(steps_and_graphs, on, dp=2, bucket_size=1000) for on in (False, True))
+    assert norms == pytest.approx(eager, rel=1e-4)
+    assert graphs == 1
 
 
 def check_fused_accumulation(world):
