@@ -18,7 +18,7 @@ class CheckpointInfo(Stored):
     FILE = "checkpoint.json"
 
     step: int
-    config: Config  # resolved: nothing in it is left on a default that could change
+    config: Config  # as resolved: its architecture and length are explicit
     data_digest: str
 
 

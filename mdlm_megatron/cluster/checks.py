@@ -30,7 +30,11 @@ LENGTH = 384  # long enough for FlexAttention and the tiles
 VOCABULARY = Vocabulary(1000, mask_id=999, eos_id=998)
 # Relative errors, from each format's rounding. Attention that ignores padding gives more than any of them.
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.05, "fp8": 0.3}
-_VARIANTS = (("local", "bf16"), ("transformer_engine", "bf16"), ("transformer_engine", "fp8"))
+_VARIANTS = (
+    ("local", "bf16", "use train.precision=fp32"),
+    ("transformer_engine", "bf16", "use train.backend=local"),
+    ("transformer_engine", "fp8", "use train.precision=bf16"),
+)
 
 
 @dataclass(frozen=True)
@@ -172,23 +176,14 @@ def run_checks(world: World, config: Config, platform: Platform) -> Iterator[Fin
     # The whole batch comes first: see `prime`.
     cases = [(batch, train_pass(float32, [batch])) for batch in (plain, probe(config, 24))]
 
-    for backend, precision in _VARIANTS:
-        name, asked = (
-            f"{backend} {precision}",
-            config.replace(train=config.train.replace(backend=backend, precision=precision)),
-        )
+    for backend, precision, remedy in _VARIANTS:
+        name = f"{backend} {precision}"
+        asked = config.replace(train=config.train.replace(backend=backend, precision=precision))
         try:
             kernels = choose_kernels(asked, platform, LENGTH)
         except UserError as error:
             yield Finding("skip", name, str(error).split(";")[0])
             continue
-        remedy = (
-            "use "
-            + {
-                "fp8": "train.precision=bf16",
-                "bf16": "train.backend=local" if backend != "local" else "train.precision=fp32",
-            }[precision]
-        )
         pipeline = build(world, config, kernels)
         yield finding(f"{name} agrees with fp32", remedy, partial(agreement, pipeline, cases))
         yield finding(f"{name} is bidirectional", remedy, partial(bidirectional, pipeline, plain))

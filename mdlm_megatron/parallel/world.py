@@ -137,7 +137,8 @@ def _arrange(layout: ParallelConfig, device: torch.device) -> World:
         create_gloo_process_groups=False,
     )
     # Nothing draws from these generators, but sequence parallelism and recomputation expect them.
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the caller's seed stays
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
     groups = ProcessGroupCollection.use_mpu_process_groups()
     return World(dist.get_rank(), dist.get_world_size(), device, layout, groups)
 

@@ -276,6 +276,13 @@ def test_mistakes_in_python_leave_the_model_usable(trained):
         assert model.generate([], 2) == []
 
 
+def test_loading_leaves_the_callers_random_numbers_alone(trained):
+    run, before = trained("any_order"), torch.manual_seed(5).get_state()
+    with load(run, device="cpu") as model:
+        model.generate(["a"], 2)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_stop_tokens_in_python_are_those_of_the_command(mdlm, trained):
     with load(trained("any_order"), device="cpu") as model:
         expected = mdlm("sample", trained("any_order"), "--length 10 --stop e", PROMPTS)
