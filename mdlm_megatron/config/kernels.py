@@ -184,7 +184,7 @@ def _describe(kernels: Kernels, platform: Platform, plain: bool, why_local: str,
         f"embedding, head and validation: {wide}; loss and optimizer: fp32",
         "compiled: "
         + (
-            "the head and whole layers"
+            "the head, and the layers around their attention"
             if kernels.compile_layers
             else "the head, RoPE and SwiGLU"
             if kernels.compile

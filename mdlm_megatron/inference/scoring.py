@@ -1,6 +1,7 @@
 """Exact log-probabilities of trajectories, and the bound for plain text. Collectives over one replica."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -49,4 +50,5 @@ def score_text(
         return sample.repeated(len(slots))
 
     draw = Draw(seed, 0, range(draws), draws)
-    return estimate(*slot_losses(pipeline, objective.bound(), copies, draw, micro_batch).numpy())
+    found = estimate(*slot_losses(pipeline, objective.bound(), copies, draw, micro_batch).numpy())
+    return replace(found, tokens=found.tokens // draws)

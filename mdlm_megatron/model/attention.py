@@ -42,8 +42,7 @@ def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kern
     if ranges.shape[1] <= TILE:
         visible = sees(ranges, torch.arange(keys, device=ranges.device))
         return partial(_sdpa, attn_mask=additive_mask(visible, dtype))
-    # A compiled layer leaves these alone: FlexAttention has its own graph, and the tiles differ in every batch.
-    return torch.compiler.disable(flex_kernel(ranges, keys) if ranges.is_cuda else tiled_kernel(ranges))
+    return flex_kernel(ranges, keys) if ranges.is_cuda else tiled_kernel(ranges)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:

@@ -25,8 +25,6 @@ class Rotation:
 
     def __call__(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """Both are [s, b, heads, d]."""
-        if torch.compiler.is_compiling():
-            return _rotate_both(query, key, self.cos, self.sin)
         if self.fused:
             return _compiled()(query, key, self.cos, self.sin)
         return _Rotate.apply(query, self.cos, self.sin), _Rotate.apply(key, self.cos, self.sin)

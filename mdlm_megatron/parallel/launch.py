@@ -46,9 +46,9 @@ class Ranks:
         # A file needs no free port, so jobs that start together can't collide.
         self._folder = tempfile.TemporaryDirectory(prefix="mdlm-")
         rendezvous = f"file://{Path(self._folder.name, 'rendezvous')}"
-        # Ranks forked from one server share its import of Megatron. CUDA does not survive a fork.
+        # Ranks forked from one server share its imports. CUDA does not survive a fork.
         context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-        context.set_forkserver_preload([_PRELOAD])
+        context.set_forkserver_preload([_PRELOAD, "streaming"])  # it skips what is not installed
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, Member(rank, size, rank, rendezvous)), daemon=True)

@@ -23,4 +23,5 @@ logging.getLogger("torch.utils.cpp_extension").addFilter(
 )
 
 import megatron.core.models.gpt.gpt_layer_specs  # noqa: E402
+import megatron.core.models.mimo  # noqa: E402 (building an optimizer imports it)
 import megatron.core.optimizer  # noqa: E402, F401

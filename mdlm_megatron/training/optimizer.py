@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mdlm_megatron.checkpoint.tensors import Held, load_tensors
 from mdlm_megatron.config.schema import OptimizerConfig
-from mdlm_megatron.model.compiled import gather_outside_layers
+from mdlm_megatron.model.compiled import overlap_around_compiled_layers
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.weights import pieces
 from mdlm_megatron.parallel.world import World
@@ -39,7 +39,7 @@ class Optimizer:
             no_sync = [chunk.no_sync for chunk in self.wrapped]
             shared.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
             for chunk in self.wrapped:
-                gather_outside_layers(chunk)
+                overlap_around_compiled_layers(chunk)
         if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
             clip_grads.l2_norm_impl = _l2_norm
         settings = MegatronOptimizerConfig(

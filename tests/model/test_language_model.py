@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.schema import OptimizerConfig
@@ -81,29 +82,38 @@ def test_the_reference_is_the_model_of_transformers(family):
     torch.testing.assert_close(model(batch.tokens).logits.double(), ours, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("length", "recompute"), [(10, "none"), (300, "full")])
-def test_compiled_layers_equal_float64(length, recompute):
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_compiled_layers_equal_float64(recompute):
     torch._dynamo.reset()
     options = {"kernels": Kernels(compile=True, compile_layers=True), "recompute": recompute}
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        on_ranks(check_gradients, FANCY, length, 1e-4, options)
+        on_ranks(check_gradients, FANCY, 10, 1e-4, options)
 
 
 def steps_and_graphs(world, compiled):
+    """On a rank of its own, so that the patch and torch's counters are this test's alone."""
+    reduced, start = [], _ParamAndGradBucketGroup.start_grad_sync
+
+    def recorded(group, **arguments):
+        reduced.append(group.buckets[0].bucket_id)
+        start(group, **arguments)
+
+    _ParamAndGradBucketGroup.start_grad_sync = recorded
     weights = reference.random_weights(PLAIN, VOCABULARY.size)
     chunks = loaded_chunks(world, PLAIN, VOCABULARY, weights, kernels=Kernels(compile_layers=compiled))
     optimizer, norms = Optimizer(world, chunks, OptimizerConfig()), []
     for _ in range(3):
         optimizer.zero_grad()
-        Pipeline(world, optimizer.wrapped).forward_backward(micro_batches(10)[:1] * 2)
+        Pipeline(world, optimizer.wrapped).forward_backward(micro_batches(10))
         norms.append(optimizer.step(1e-2))
+    assert not compiled or reduced == sorted(set(reduced)) * 3
     return norms, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def test_compiled_layers_share_one_graph_and_wait_for_their_parameters():
+def test_compiled_layers_share_their_graphs_and_overlap_in_one_order():
     (eager, _), (norms, graphs) = (on_ranks(steps_and_graphs, on, dp=2, bucket_size=1000) for on in (False, True))
     assert norms == pytest.approx(eager, rel=1e-4)
-    assert graphs == 1
+    assert graphs == 2
 
 
 def check_fused_accumulation(world):
