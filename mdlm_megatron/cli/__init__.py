@@ -1,6 +1,7 @@
 """The `mdlm` command. Each subcommand is one thin module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be plain ASCII
     try:
         _COMMANDS[arguments.command].run(arguments)
     except (UserError, RunError, OSError) as error:

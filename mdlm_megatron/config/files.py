@@ -68,6 +68,8 @@ def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
         raise UserError(f"{place}: expected sections such as `train:`, each with `key: value` lines")
     elif key in Config.model_fields and node.value == "":
         pass  # a section whose lines are all commented out
+    elif key in Config.model_fields:
+        raise UserError(f"{place}: {key} takes indented `key: value` lines, with a plain space after each colon")
     elif key not in _FIELDS and key != "extends":
         raise UserError(f"{place}: {_unknown(key)}")
     elif key in settings:

@@ -80,5 +80,5 @@ class Corpus:
 
 
 def _whole(path: Path) -> str:
-    text = read_text(path)
-    return text if text.endswith("\n") else text + "\n"
+    """Editors differ in how a file ends."""
+    return read_text(path).rstrip() + "\n"

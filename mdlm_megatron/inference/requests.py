@@ -116,8 +116,13 @@ def _needs(record: Record, place: str, what: str) -> UserError:
     return UserError(f"{place}: needs {what} (fields: {', '.join(map(repr, record)) or 'none'})")
 
 
+def _whole(value: Any) -> Any:
+    """Data frames write 7 as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _id(record: Record, number: int, place: str) -> int | str:
-    given = record.get("id", number)
+    given = _whole(record.get("id", number))
     if type(given) not in (int, str):
         raise UserError(f"{place}: id={given!r} is not valid; use a whole number or a string")
     return given
@@ -127,6 +132,7 @@ def _integers(record: Record, key: str, place: str, low: int, high: int) -> np.n
     values = record[key].tolist() if hasattr(record[key], "tolist") else record[key]
     if not isinstance(values, list | tuple):
         raise UserError(f"{place}: {key!r} holds a {type(values).__name__}, not a list of whole numbers")
+    values = list(map(_whole, values))
     for index, value in enumerate(values):
         if type(value) is not int or not low <= value <= high:
             raise UserError(f"{place}: {key}[{index}] is {value!r}; it must be a whole number from {low} to {high}")

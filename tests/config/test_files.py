@@ -79,6 +79,7 @@ def test_overrides_are_typed_by_the_schema_and_paths_stay_text(load):
         (CLEAN + "paralel:\n  tp: 2\n", [], "yaml, line 10: unknown setting paralel.tp; did you mean parallel.tp"),
         (CLEAN + "  lr: 1\n", [], "yaml, line 9: optimizer.lr is set twice"),
         (CLEAN + "\tbeta1: 1\n", [], "yaml, line 9: not valid YAML"),
+        ("run:\n  dir:\u00a0out\n", [], "with a plain space"),
         ("- a\n", [], "expected sections"),
         ("", [], "run.dir is not set"),
         (CLEAN, ["train.steps"], "write key=value"),

@@ -55,6 +55,7 @@ SAVED = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "final-blank-lines": lambda text: f"{text}\n  \n".encode(),
     "no-final-newline": lambda text: text[:-1].encode(),
 }
 

@@ -276,6 +276,13 @@ def test_mistakes_in_python_leave_the_model_usable(trained):
         assert model.generate([], 2) == []
 
 
+def test_a_prompt_file_as_a_data_frame_writes_it(mdlm, trained):
+    clean = mdlm("sample", trained("any_order"), "--length 4", [{"id": 7, "tokens": [97, 98]}])
+    assert (
+        mdlm("sample", trained("any_order"), "--length 4", ['\ufeff{"id": 7.0, "Tokens": [97.0, 98]}\r', ""]) == clean
+    )
+
+
 def test_loading_leaves_the_callers_random_numbers_alone(trained):
     run, before = trained("any_order"), torch.manual_seed(5).get_state()
     with load(run, device="cpu") as model:
