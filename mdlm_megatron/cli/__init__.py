@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be plain ASCII
     try:
         _COMMANDS[arguments.command].run(arguments)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return _fail(141)
     except (UserError, RunError, OSError) as error:
         print(f"mdlm: {error}", file=sys.stderr)
         return _fail(1 if isinstance(error, RunError) else 2)
