@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mdlm_megatron.diffusion.visibility import Visibility
@@ -44,6 +44,7 @@ def test_what_tiles_keep_for_the_backward_pass_is_linear_in_the_length():
 
 
 @settings(max_examples=20)
+@example(0, 700, 400)  # has whole, partly visible and hidden blocks
 @given(st.integers(0, 1000), st.integers(1, 700), st.sampled_from([None, 30, 400]))
 def test_flex_blocks_and_mask_give_the_dense_definition(seed, length, reach):
     ranges = random_ranges(seed, length, reach)
