@@ -5,18 +5,31 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
-from mdlm_megatron.cli import doctor, evaluate, plan, prepare, sample, score, train
 from mdlm_megatron.errors import RunError, UserError
 
+_ORDER = (
+    "prepare",
+    "train",
+    "grpo",
+    "submit",
+    "plot",
+    "eval",
+    "harness",
+    "sample",
+    "score",
+    "import",
+    "export",
+    "plan",
+    "doctor",
+)
+_MODULES = {"eval": "evaluate", "import": "import_"}
 _COMMANDS = {
-    "prepare": prepare,
-    "train": train,
-    "eval": evaluate,
-    "sample": sample,
-    "score": score,
-    "plan": plan,
-    "doctor": doctor,
+    name: import_module(f"{__name__}.{_MODULES.get(name, name)}")
+    for name in _ORDER
+    if find_spec(f"{__name__}.{_MODULES.get(name, name)}")
 }
 
 

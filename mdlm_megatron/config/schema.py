@@ -3,9 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -13,12 +11,11 @@ from pydantic import (
     model_validator,
 )
 
-from mdlm_megatron.errors import divisors, one_of
+from mdlm_megatron.config.data import DataConfig as DataConfig
+from mdlm_megatron.config.model import Architecture as Architecture
+from mdlm_megatron.config.model import ModelConfig as ModelConfig
+from mdlm_megatron.config.section import Beta, Count, PathText, Section, Share
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Count = Annotated[int, Field(ge=0)]
-PathText = Annotated[str, Field(min_length=1)]
 Order = Literal["confidence", "entropy", "margin", "left_to_right", "random", "ancestral"]
 BlockSize = PositiveInt | Literal["all"]
 
@@ -29,13 +26,6 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    def replace(self, **changes: Any) -> Self:
-        return self.model_validate({**dict(self), **changes})
-
-
 class RunConfig(Section):
     dir: PathText
     """Where metrics, checkpoints and the resolved config go. A run resumes from here by itself."""
@@ -43,106 +33,6 @@ class RunConfig(Section):
     """Decides the initial weights, the order of the data and the noise."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU where there is one."""
-
-
-class DataConfig(Section):
-    path: PathText
-    """A folder written by `mdlm prepare`."""
-    seq_len: PositiveInt | None = None
-    """Tokens per sample. Default: the length that the data was prepared with."""
-    vocab_size: PositiveInt | None = None
-    """For `mdlm plan`, before the data exists. Training takes the data's own, and says so if it differs."""
-    per_document: bool = False
-    """A token sees only its own document within a packed sample."""
-    short_share: Share = 0.0
-    """The share of steps that train at a uniformly random shorter length."""
-
-
-class Architecture(Section):
-    """A Llama. The vocabulary comes from the data."""
-
-    layers: PositiveInt = 4
-    """Transformer layers."""
-    hidden: PositiveInt = 128
-    """Width of the residual stream."""
-    heads: PositiveInt = 4
-    """Query heads."""
-    kv_heads: PositiveInt | None = None
-    """Key and value heads. Default: as many as `heads`."""
-    head_dim: PositiveInt | None = None
-    """Size of a head. Default: `hidden / heads`."""
-    ffn_hidden: PositiveInt | None = None
-    """Width of the SwiGLU. Default: `8/3 * hidden`, rounded up to a multiple of 64."""
-    qk_norm: bool = False
-    """RMSNorm on each head's queries and keys."""
-    qkv_bias: bool = False
-    """A bias on queries, keys and values."""
-    tie_embeddings: bool = False
-    """The output layer uses the embedding's weights."""
-    rope_base: PositiveFloat = 10_000.0
-    """The base of RoPE's frequencies."""
-    norm_eps: PositiveFloat = 1e-5
-    """RMSNorm's epsilon."""
-
-    @property
-    def groups(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden // self.heads
-
-    @property
-    def ffn_size(self) -> int:
-        return self.ffn_hidden or -(-self.hidden // 24) * 64
-
-    @property
-    def qkv_size(self) -> int:
-        return (self.heads + 2 * self.groups) * self.head_size
-
-    @property
-    def layer_matrices(self) -> int:
-        """The parameters in one layer's matrices."""
-        return self.hidden * (self.qkv_size + self.heads * self.head_size + 3 * self.ffn_size)
-
-    @property
-    def layer_norms(self) -> int:
-        return 2 * self.hidden + 2 * self.head_size * self.qk_norm
-
-    def parameters(self, vocabulary_size: int) -> int:
-        layer = self.layer_matrices + self.layer_norms + self.qkv_size * self.qkv_bias
-        return self.layers * layer + self.hidden + vocabulary_size * self.hidden * (1 if self.tie_embeddings else 2)
-
-    def explicit(self) -> "Architecture":
-        """With the defaults worked out, so that equal models compare equal."""
-        fields = {name: getattr(self, name) for name in Architecture.model_fields}
-        derived = {"kv_heads": self.groups, "head_dim": self.head_size, "ffn_hidden": self.ffn_size}
-        return Architecture.model_validate(fields | derived)
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if self.heads % self.groups:
-            raise ValueError(
-                f"model.kv_heads={self.groups} does not divide model.heads={self.heads}; "
-                f"use kv_heads={one_of(divisors(self.heads))}"
-            )
-        if self.head_dim is None and self.hidden % self.heads:
-            raise ValueError(
-                f"model.heads={self.heads} does not divide model.hidden={self.hidden}; "
-                f"use heads={one_of(divisors(self.hidden))}, or set model.head_dim"
-            )
-        if self.head_size % 2:
-            raise ValueError(
-                f"RoPE needs an even head size, not {self.head_size}; use model.head_dim={self.head_size + 1}"
-            )
-        return self
-
-
-class ModelConfig(Architecture):
-    init_from: PathText | None = None
-    """A run or checkpoint whose weights start this run. Its architecture replaces the settings above."""
-    init_std: PositiveFloat = 0.02
-    """Deviation of the initial weights; over `sqrt(2 * layers)` for those that write to the residual."""
 
 
 class ObjectiveConfig(Section):

@@ -1,6 +1,7 @@
 """Megatron's DDP and distributed AdamW around the model's chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,16 +91,16 @@ class Optimizer:
                 yield from (Held(tensors[kind].detach(), boxes, _PREFIXES[kind]) for kind in kinds)
 
     def resume(self, folder: Path, step: int) -> None:
-        self._load(folder, tuple(_PREFIXES))
+        self._load(partial(load_tensors, folder=folder), tuple(_PREFIXES))
         self._set_step(step)
 
-    def load_weights(self, folder: Path) -> None:
-        self._load(folder, ("param",))
+    def load_weights(self, load: Callable[[Iterable[Held]], None]) -> None:
+        self._load(load, ("param",))
 
     @torch.no_grad()
-    def _load(self, folder: Path, kinds: Sequence[str]) -> None:
+    def _load(self, load: Callable[[Iterable[Held]], None], kinds: Sequence[str]) -> None:
         """Each rank reads its own slice, and the model gets them as after an update."""
-        load_tensors(self.state(kinds), folder)
+        load(self.state(kinds))
         self._sharded._copy_main_params_to_model_params()
         for chunk in self.wrapped:
             chunk.start_param_sync(force_sync=True)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mdlm_megatron.checkpoint.folder import Checkpoint, CheckpointInfo
+from mdlm_megatron.checkpoint.source import ModelSource, find_model
 from mdlm_megatron.config.files import RESOLVED_HEADER
 from mdlm_megatron.config.kernels import Kernels, choose_kernels
 from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel, world_size
-from mdlm_megatron.config.schema import Config, ModelConfig, Section
-from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.config.schema import Architecture, Config, Section
+from mdlm_megatron.data.source import TrainingData
 from mdlm_megatron.data.tokenizer import check_same_tokenizer
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.job import Device, outer_member, resolve_device
@@ -23,9 +24,9 @@ class Run:
     config: Config
     device: Device
     kernels: Kernels
-    manifest: Manifest
+    data: TrainingData
     resume: Checkpoint | None
-    init_from: Checkpoint | None
+    init_from: ModelSource | None
 
     @property
     def done_steps(self) -> int:
@@ -33,32 +34,34 @@ class Run:
 
 
 def preflight(config: Config) -> Run:
-    run_dir, data_dir = Path(config.run.dir), Path(config.data.path)
+    run_dir = Path(config.run.dir)
     _check_run_dir(run_dir)
-    manifest = Manifest.find(data_dir)
-    seq_len = config.data.seq_len or manifest.seq_len
+    data = TrainingData.find(config.data)
+    seq_len = data.seq_len
     config = config.replace(data=config.data.replace(seq_len=seq_len))
 
     resume = Checkpoint.newest(run_dir)
     init_from = None
     if config.model.init_from and not resume:
-        init_from = Checkpoint.find(Path(config.model.init_from), "model.init_from=")
-    source = resume or init_from
-    if source:
-        check_same_tokenizer(data_dir, source.path)
-    config = config.replace(model=_model(config.model, source))
+        init_from = find_model(config.model.init_from, "model.init_from=")
+        init_from.check_tokenizer(data.tokenizer_owner)
+    architecture: Architecture = init_from.architecture if init_from else config.model
     if resume:
-        _check_same_run(config, manifest, resume)
+        check_same_tokenizer(data.tokenizer_owner, resume.path)
+        architecture = resume.info.config.model if config.model.init_from else architecture
+    config = config.replace(model=config.model.replace(**dict(architecture.explicit())))
+    if resume:
+        _check_same_run(config, data, resume)
 
     member = outer_member()
     parallel = resolve_parallel(config.parallel, config.model, member.size if member else None)
     micro_batch = resolve_micro_batch(config.train, parallel, seq_len)
-    _check_data_size(config, manifest, seq_len)
+    _check_data_size(config, data, seq_len)
 
     device = resolve_device(config.run.device, 1 if member else world_size(parallel), parallel.tp)
     kernels = choose_kernels(config, detect_platform(device), seq_len)
     train = config.train.replace(micro_batch=micro_batch, precision=kernels.precision, compile=kernels.compile)
-    return Run(config.replace(parallel=parallel, train=train), device, kernels, manifest, resume, init_from)
+    return Run(config.replace(parallel=parallel, train=train), device, kernels, data, resume, init_from)
 
 
 def _check_run_dir(run_dir: Path) -> None:
@@ -73,19 +76,8 @@ def _check_run_dir(run_dir: Path) -> None:
             raise UserError(f"the run would overwrite {path}, which no run wrote; move it, or choose another run.dir")
 
 
-def _model(model: ModelConfig, source: Checkpoint | None) -> ModelConfig:
-    architecture = source.info.config.model if source and model.init_from else model
-    return model.replace(**dict(architecture.explicit()))
-
-
-def _check_data_size(config: Config, manifest: Manifest, seq_len: int) -> None:
-    samples = manifest.splits["train"].samples(seq_len)
-    if samples < config.train.global_batch:
-        raise UserError(
-            f"data.path={config.data.path} has {samples} training sample(s) of {seq_len} tokens, too few for "
-            f"train.global_batch={config.train.global_batch}; use global_batch={samples} or less, a shorter "
-            "data.seq_len, or more text"
-        )
+def _check_data_size(config: Config, data: TrainingData, seq_len: int) -> None:
+    data.check_size(config.train.global_batch)
     if config.objective.name == "causal" and seq_len < 2:
         raise UserError("data.seq_len=1 leaves objective.name=causal nothing to predict; use data.seq_len=2")
 
@@ -105,7 +97,7 @@ def differences(config: Config, saved: Config) -> dict[str, tuple[object, object
 _DEFINING = ("model.", "objective.", "run.seed", "data.seq_len", "data.per_document", "train.global_batch")
 
 
-def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) -> None:
+def _check_same_run(config: Config, data: TrainingData, checkpoint: Checkpoint) -> None:
     saved, run_dir = checkpoint.info, config.run.dir
     elsewhere = f"or choose a new run.dir (model.init_from={run_dir} starts it from these weights)"
     changed = {key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)}
@@ -113,7 +105,7 @@ def _check_same_run(config: Config, manifest: Manifest, checkpoint: Checkpoint) 
         what = "model" if any(key.startswith("model.") for key in changed) else "run"
         now, before = (" ".join(f"{key}={pair[side]}" for key, pair in changed.items()) for side in (0, 1))
         raise UserError(f"run.dir={run_dir} holds a different {what}: you ask for {now}; use {before}, {elsewhere}")
-    if manifest.splits["train"].digest != saved.data_digest:
+    if data.digest != saved.data_digest:
         raise UserError(
             f"data.path={config.data.path} is not the data that run.dir={run_dir} was trained on; "
             f"use what was prepared in {saved.config.data.path}, {elsewhere}"

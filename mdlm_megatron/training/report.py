@@ -29,8 +29,8 @@ class Report:
         self._metrics.add(step=step, **figures)
 
     def validation(self, step: int, estimate: Estimate) -> None:
-        manifest = self._run.manifest
-        split = manifest.splits["val"]
+        split = self._run.data.val
+        assert split is not None
         bits = split.bits_per_byte(estimate.nelbo)
         self._metrics.add(
             step=step,
@@ -39,7 +39,7 @@ class Report:
             val_bits_per_byte=bits,
             val_tokens=estimate.tokens,
         )
-        baseline = split.bits_per_byte(manifest.unigram_nats or math.nan)
+        baseline = split.bits_per_byte(self._run.data.unigram_nats or math.nan)
         say(
             f"step {step}: validation bound {bits:.3f} bits per byte (unigram baseline {baseline:.3f}), "
             f"{estimate.nelbo:.4f} nats per token"
@@ -49,20 +49,19 @@ class Report:
 def _opening(run: Run, vocabulary_size: int) -> list[str]:
     config = run.config
     train, parallel = config.train, config.parallel
-    tokens = train.steps * train.global_batch * (config.data.seq_len or 0)
     lines = [
         f"{config.objective.name}: {config.model.parameters(vocabulary_size):,} parameters, "
         f"precision={train.precision} compile={str(train.compile).lower()} "
         f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
-        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens "
-        f"({tokens / run.manifest.splits['train'].tokens:.2f} epochs), "
+        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens, "
         f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
+        *run.data.lines(train.steps * train.global_batch),
         *run.kernels.lines,
     ]
     if config.data.vocab_size not in (None, vocabulary_size):
         lines.append(f"the vocabulary is the data's, of {vocabulary_size:,}, and not data.vocab_size")
     if run.init_from:
-        lines.append(f"weights and architecture from {run.init_from.path}")
+        lines += run.init_from.lines
     if run.resume:
         lines.append(f"resuming after step {run.done_steps} from {run.resume.path}")
         changes = differences(config, run.resume.info.config).items()
@@ -71,6 +70,6 @@ def _opening(run: Run, vocabulary_size: int) -> list[str]:
         lines.append(f"validation uses block size {config.objective.block_sizes[0] or 'all'} and no given text")
     if config.data.per_document:
         lines.append("attention is per document, so the bound takes the documents' lengths as known")
-    if "val" not in run.manifest.splits:
+    if not run.data.val:
         lines.append("the data has no validation split, so nothing is validated")
     return lines

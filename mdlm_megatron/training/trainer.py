@@ -4,12 +4,14 @@ import math
 import time
 from pathlib import Path
 
+import torch
+
 from mdlm_megatron.checkpoint.folder import CheckpointInfo, step_folder
 from mdlm_megatron.checkpoint.save import save_checkpoint
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.console import Progress
-from mdlm_megatron.data.dataset import Dataset
 from mdlm_megatron.diffusion.randomness import Draw
+from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.inference.evaluation import evaluate
 from mdlm_megatron.model.fp8 import confirm_fp8_attention
@@ -29,14 +31,13 @@ class Trainer:
 
     def __init__(self, run: Run, world: World) -> None:
         self.run, self.world, self.config = run, world, run.config
-        config, data = run.config, run.config.data
+        config, data = run.config, run.data
         if len(set(world.gather(run.done_steps))) > 1:
             raise UserError(f"the ranks see different checkpoints in run.dir={config.run.dir}; use a shared folder")
-        self.data = {
-            split: Dataset(Path(data.path), split, data.seq_len or run.manifest.seq_len, data.per_document)
-            for split in run.manifest.splits
-        }
-        vocabulary = self.data["train"].vocabulary
+        share = config.train.global_batch // world.dp_size
+        self.slots = range(world.dp_rank * share, (world.dp_rank + 1) * share)
+        self.stream = data.open_train(config.run.seed, config.train.global_batch, self.slots, data.origin())
+        self.val, vocabulary = data.open_val(), data.vocabulary
         self.objective = build_objective(config.objective, vocabulary)
         self.chunks = chunks = build_chunks(
             world,
@@ -53,7 +54,7 @@ class Trainer:
         if run.resume:
             self.optimizer.resume(run.resume.path, run.done_steps)
         elif run.init_from:
-            self.optimizer.load_weights(run.init_from.path)
+            self.optimizer.load_weights(run.init_from.load)
         self.pipeline = Pipeline(world, self.optimizer.wrapped, run.kernels)
         self.report = Report(run, vocabulary.size) if world.rank == 0 else None
         if run.kernels.fp8:
@@ -61,7 +62,7 @@ class Trainer:
 
     def _start_fp8(self) -> None:
         count, resume = self.config.train.micro_batch or 1, self.run.resume
-        samples = self.data["train"].samples([slot % max(len(self.data["train"]) - 1, 1) for slot in range(count)])
+        samples = Samples.of(torch.zeros(count, self.run.data.seq_len, dtype=torch.long))
         prime(self.pipeline, self.objective.batch(samples, Draw(self.config.run.seed, 0, range(count), count)))
         resumed = not resume or all(self.world.gather(restore_scales(self.world, self.chunks, resume.path)))
         if self.report and self.run.kernels.fp8_attention:
@@ -74,14 +75,14 @@ class Trainer:
     def train(self) -> None:
         config, last = self.config, self.config.train.steps
         steps = range(self.run.done_steps + 1, last + 1)
-        tokens_per_step = config.train.global_batch * self.data["train"].seq_len
+        tokens_per_step = config.train.global_batch * self.run.data.seq_len
 
         def is_due(every: int) -> bool:
             return step == last or (every > 0 and step % every == 0)
 
         clock, timed_steps = time.perf_counter(), 0
         with Progress("training", last, "step", done=steps.start - 1, shown=self.world.rank == 0) as progress:
-            for step, batches in feed(config, self.data["train"], self.objective, self.pipeline, steps):
+            for step, batches in feed(config, self.stream, self.objective, self.pipeline, steps):
                 lr = learning_rate(config.optimizer, step, last)
                 self.optimizer.zero_grad()
                 totals = self.pipeline.forward_backward(batches)
@@ -113,24 +114,25 @@ class Trainer:
 
                 # The checkpoint comes last: once it exists, all lines of its step do.
                 paused = time.perf_counter()
-                if is_due(config.eval.every) and "val" in self.data:
+                if is_due(config.eval.every) and self.val is not None:
                     self._validate(step)
                 if is_due(config.checkpoint.every):
                     self._save(step)
                 clock += time.perf_counter() - paused
 
     def _validate(self, step: int) -> None:
+        assert self.val is not None
         micro_batch = self.config.train.micro_batch or 1
-        estimate = evaluate(self.pipeline, self.objective, self.data["val"], micro_batch, self.config.eval.samples).mean
+        estimate = evaluate(self.pipeline, self.objective, self.val, micro_batch, self.config.eval.samples).mean
         _check_finite("validation bound", estimate.nelbo, step)
         if self.report:
             self.report.validation(step, estimate)
 
     def _save(self, step: int) -> None:
-        info = CheckpointInfo(step=step, config=self.config, data_digest=self.data["train"].info.digest)
+        info = CheckpointInfo(step=step, config=self.config, data_digest=self.run.data.digest)
         folder = step_folder(Path(self.config.run.dir), step)
         held = [*self.optimizer.state(), *held_scales(self.world, self.chunks)]
-        save_checkpoint(folder, info, held, Path(self.config.data.path))
+        save_checkpoint(folder, info, held, self.run.data.tokenizer_owner)
 
 
 def _check_finite(what: str, value: float, step: int) -> None:
