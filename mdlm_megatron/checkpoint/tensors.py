@@ -4,11 +4,9 @@ Megatron's own forms of the optimizer state either gather it on every DP rank or
 writes the slice that it owns under the name and shape of the whole tensor, which any layout can read.
 """
 
-import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
@@ -17,6 +15,7 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShard
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
+from mdlm_megatron.checkpoint.index import saved_shapes as saved_shapes
 from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.weights import Piece, pieces
@@ -80,45 +79,3 @@ def load_tensors(held: Iterable[Held], folder: Path) -> None:
 def _cause(error: CheckpointException) -> str:
     cause, _ = next(iter(error.failures.values()))
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        plain_data = (
-            (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
-            or (module, name) in _INDEX_HELPERS
-            or (module == "torch" and isinstance(getattr(torch, name, None), torch.dtype))
-        )
-        if not plain_data:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of an index")
-        return super().find_class(module, name)
-
-
-_INDEX_CLASSES = {
-    "BytesStorageMetadata",
-    "ChunkStorageMetadata",
-    "Metadata",
-    "MetadataIndex",
-    "StorageMeta",
-    "TensorProperties",
-    "TensorStorageMetadata",
-    "_MEM_FORMAT_ENCODING",
-}
-_INDEX_HELPERS = {
-    ("pathlib", "PosixPath"),
-    ("pathlib._local", "PosixPath"),
-    ("torch", "Size"),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ("torch.serialization", "_get_layout"),
-}
-
-
-def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Refuses an index that names anything but plain data."""
-    path = folder / ".metadata"
-    try:
-        with path.open("rb") as file:
-            entries = _IndexUnpickler(file).load().state_dict_metadata
-        return {name: tuple(entry.size) for name, entry in entries.items() if hasattr(entry, "size")}
-    except Exception as error:  # a broken pickle can raise anything
-        raise UserError(f"cannot read {path}: {error}") from None

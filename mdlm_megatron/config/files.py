@@ -14,11 +14,12 @@ from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.textfile import read_text
 
 # Values stay text until the schema types them. YAML's own guesses make `3e-4` a string and `010` eight.
-Settings = dict[str, str | None]
+Settings = dict[str, Any]  # text, None, or lists and mappings of text
 
 RESOLVED_HEADER = "# Written by mdlm train, with every default filled in.\n"
 
 _NULLS = ("", "~", "null", "Null", "NULL", "None", "none")
+_DEEPEST = 3
 _EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d\d?")
 _FIELDS = {
     f"{name}.{key}": field
@@ -76,10 +77,29 @@ def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:
         raise UserError(f"{place}: {key} is set twice; remove one")
     elif isinstance(node, yaml.ScalarNode):
         settings[key] = node.value if node.style or key == "extends" else _plain(key, node.value)
-    elif key == "objective.block_size" and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        settings[key] = ",".join(item.value for item in node.value)
+    elif _takes_several(key):
+        settings[key] = _nested(node, f"{place}: {key}")
     else:
         raise UserError(f"{place}: {key} takes a single value")
+
+
+def _takes_several(key: str) -> bool:
+    return key in _FIELDS and any(kind in str(_FIELDS[key].annotation) for kind in ("dict[", "list[", "tuple["))
+
+
+def _nested(node: yaml.Node, place: str, depth: int = 0) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if depth == _DEEPEST:  # also ends an alias that contains itself
+        raise UserError(f"{place} is nested too deeply")
+    if isinstance(node, yaml.SequenceNode):
+        return [_nested(item, place, depth + 1) for item in node.value]
+    found: dict[str, Any] = {}
+    for name, value in node.value:
+        if str(name.value) in found:
+            raise UserError(f"{place} has {name.value} twice; remove one")
+        found[str(name.value)] = _nested(value, place, depth + 1)
+    return found
 
 
 def _parse(overrides: Sequence[str]) -> Settings:
@@ -90,8 +110,16 @@ def _parse(overrides: Sequence[str]) -> Settings:
             raise UserError(f"{override!r} is not an override; write key=value, as in train.steps=100")
         if key not in _FIELDS:
             raise UserError(_unknown(key))
-        settings[key] = _plain(key, value)
+        several = _takes_several(key) and value.lstrip().startswith(("[", "{"))
+        settings[key] = _flow(key, value) if several else _plain(key, value)
     return settings
+
+
+def _flow(key: str, value: str) -> Any:
+    try:
+        return _nested(yaml.compose(value, yaml.BaseLoader), key)
+    except yaml.YAMLError as error:
+        raise UserError(f"{key}={value} is not valid YAML: {getattr(error, 'problem', error)}") from None
 
 
 def _plain(key: str, value: str) -> str | None:
