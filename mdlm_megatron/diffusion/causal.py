@@ -35,6 +35,9 @@ class Causal:
 
 def next_tokens(samples: Samples) -> tuple[Tensor, Tensor]:
     """Each [b, L]: whether the token after a row is trainable, and that token."""
-    predicts = samples.trainable.roll(-1, dims=1)
+    trainable = samples.trainable
+    if samples.examples is not None:  # one example must not predict the start of the next
+        trainable = trainable & (samples.is_text[:, None] | (samples.spans()[0] < samples.positions))
+    predicts = trainable.roll(-1, dims=1)
     predicts[:, -1] = False
     return predicts, samples.tokens.roll(-1, dims=1)

@@ -1,5 +1,6 @@
 """Clean sequences, as an objective receives them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,12 +18,14 @@ class Samples:
     lengths    [b]     tokens past a sample's length are padding
     trainable  [b, L]  may be masked and predicted; the other tokens are given
     documents  [b, L]  non-decreasing ids; a token sees only its own document. None: one document
+    examples   [b]     the samples whose documents are fine-tuning examples. None: none is
     """
 
     tokens: Tensor
     lengths: Tensor
     trainable: Tensor
     documents: Tensor | None = None
+    examples: Tensor | None = None
 
     @classmethod
     def of(cls, tokens: Tensor, lengths: Tensor | None = None, trainable: Tensor | None = None) -> Self:
@@ -33,6 +36,23 @@ class Samples:
         real = torch.arange(width) < lengths[:, None]
         trainable = real if trainable is None else real & trainable.cpu().bool()
         return cls(tokens.cpu().long(), lengths, trainable)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Samples"]) -> Self:
+        """One after the other. All have the same L."""
+        documents = [torch.zeros_like(part.tokens) if part.documents is None else part.documents for part in parts]
+        return cls(
+            torch.cat([part.tokens for part in parts]),
+            torch.cat([part.lengths for part in parts]),
+            torch.cat([part.trainable for part in parts]),
+            None if all(part.documents is None for part in parts) else torch.cat(documents),
+            None if all(part.examples is None for part in parts) else torch.cat([~part.is_text for part in parts]),
+        )
+
+    @property
+    def is_text(self) -> Tensor:
+        """[b]: running text, which may be cut or given from any place on. Examples may not."""
+        return torch.ones(len(self.tokens), dtype=torch.bool) if self.examples is None else ~self.examples
 
     @property
     def real(self) -> Tensor:
@@ -45,10 +65,10 @@ class Samples:
         return torch.arange(self.tokens.shape[1]).expand_as(self.tokens)
 
     def repeated(self, times: int) -> Self:
-        parts = (self.tokens, self.lengths, self.trainable)
-        documents = None if self.documents is None else self.documents.repeat_interleave(times, 0)
-        tokens, lengths, trainable = (part.repeat_interleave(times, 0) for part in parts)
-        return type(self)(tokens, lengths, trainable, documents)
+        return self.picked(torch.arange(len(self.tokens)).repeat_interleave(times))
+
+    def picked(self, index: Tensor | list[int]) -> Self:
+        return replace(self, **{name: part[index] for name, part in vars(self).items() if part is not None})
 
     def split_at(self, eos_id: int) -> Self:
         """Ends a document after each end-of-text token."""
@@ -56,19 +76,19 @@ class Samples:
         return replace(self, documents=ends.cumsum(1) - ends)
 
     def sometimes_shortened(self, share: float, draw: Draw) -> Self:
-        """In `share` of the steps, cuts all samples to one uniform length. Shapes stay as they are."""
+        """In `share` of the steps, cuts all samples of text to one uniform length. Shapes stay as they are."""
         if draw.shared("shorten") >= share:
             return self
         length = 1 + int(draw.shared("length") * self.tokens.shape[1])
-        trainable = self.trainable & (self.positions < length)
-        return replace(self, lengths=self.lengths.clamp(max=length), trainable=trainable)
+        lengths = torch.where(self.is_text, self.lengths.clamp(max=length), self.lengths)
+        return replace(self, lengths=lengths, trainable=self.trainable & (self.positions < lengths[:, None]))
 
     def sometimes_prompted(self, share: float, draw: Draw) -> Self:
-        """In `share` of the samples, a prefix of uniform length becomes given text. The last token never does."""
+        """In `share` of the samples of text, a prefix of uniform length becomes given. The last token never does."""
         if not share:
             return self
         chosen, fraction = draw.uniforms("prompt", 2).unbind(1)
-        given = (fraction * self.lengths).long() * (chosen < share)
+        given = (fraction * self.lengths).long() * ((chosen < share) & self.is_text)
         return replace(self, trainable=self.trainable & (self.positions >= given[:, None]))
 
     def spans(self) -> tuple[Tensor, Tensor]:
