@@ -3,11 +3,14 @@
 import codecs
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from mdlm_megatron.compression import BrokenArchive, open_file, unpacked
 from mdlm_megatron.errors import UserError
 
-MAX_CHARACTERS = 2**31  # in what is held at once: a line, or a file that is read whole
+MAX_CHARACTERS = 2**31  # in one record: a line, a row, or a file that is one document
+_CHUNK = 1 << 20
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -18,46 +21,123 @@ _MARKS = (
 )
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with any line end made "\\n". Only a line end ends a line: U+2028 does not."""
-    number = 0
+class BadRecord(UserError):
+    """A fault that spoils one record and no other. `kind` is its name in a count, as in "bad JSON"."""
+
+    def __init__(self, message: str, kind: str = "a fault") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Text:
+    """Any line end is made "\\n", and only a line end ends a line: U+2028 does not.
+
+    Bytes that are not text come through escaped, so that `fault` can name their line.
+    """
+
+    def __init__(self, name: str, stream: io.TextIOWrapper) -> None:
+        self.name, self._stream = name, stream
+        self.lines_read = 0
+        self._held = ""
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def first_line(self) -> str:
+        """The start of the first line that is not blank. Blank lines are used up, and that one is not."""
+        while (start := self._stream.readline(4096)) and not start.strip("\ufeff \t\n"):
+            self.lines_read += start.endswith("\n")
+        self._held = start.removeprefix("\ufeff")
+        return self._held
+
+    def lines(self) -> Iterator[str]:
+        line, self._held = self._held, ""
+        if not line.endswith("\n"):
+            line += self._stream.readline(MAX_CHARACTERS + 1)
+        while line:
+            self.lines_read += 1
+            check_size(len(line), self, self.lines_read)
+            # Files that were joined with `cat` have a byte-order mark on later lines too.
+            yield line.removeprefix("\ufeff")
+            line = self._stream.readline(MAX_CHARACTERS + 1)
+
+    def read(self, at_least: int = 0) -> str:
+        """The next stretch, whatever its lines; empty at the end."""
+        text, self._held = self._held + self._stream.read(max(at_least, _CHUNK)), ""
+        self.lines_read += text.count("\n")
+        return text
+
+    def fault(self, text: str, line: int) -> BadRecord | None:
+        """`text` begins on `line`."""
+        at, why = text.find("\0"), "a NUL byte, so this is a binary file or UTF-16 with no byte-order mark"
+        fix = "save it as UTF-8"
+        if at < 0 and (at := half_character(text)) >= 0:
+            why = f"byte 0x{ord(text[at]) & 0xFF:02x} is not UTF-8"
+            fix = "convert the file, as in `iconv -f cp1252 -t utf-8`"
+        if at < 0:
+            return None
+        return BadRecord(f"{self.place(line + text.count('\n', 0, at))}: {why}; {fix}", "bytes that are not text")
+
+
+@contextmanager
+def as_text(raw: io.BufferedReader) -> Iterator[Text]:
+    text = None
     try:
-        with open(path, "rb") as raw:
-            start = raw.peek(4)
+        with unpacked(raw) as stream:
+            start = stream.peek(4)
             encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
-            # Escaping bad bytes, instead of failing a whole buffer, lets us name the line.
-            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-            while line := text.readline(MAX_CHARACTERS + 1):
-                number += 1
-                _check(line, f"{path}, line {number}")
-                # Files that were joined with `cat` have a byte-order mark on later lines too.
-                yield number, line.removeprefix("\ufeff")
+            wrapper = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+            try:
+                yield (text := Text(raw.name, wrapper))
+            finally:
+                if not raw.closed:
+                    wrapper.detach()  # `raw` is the caller's to close
     except UnicodeError as error:
-        raise UserError(f"{path}: broken {encoding.upper()} after line {number}; save it as UTF-8") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
+        line = text.lines_read if text else 0
+        raise UserError(f"{raw.name}: broken {encoding.upper()} after line {line}; save it as UTF-8") from error
+    except BrokenArchive as error:
+        raise BrokenArchive(raw.name, error.__cause__ or error, text.lines_read if text else 0) from None
+
+
+def half_character(text: str) -> int:
+    """The place of the first lone surrogate, or -1."""
+    for start in () if text.isascii() else range(0, len(text), _CHUNK):
+        try:
+            text[start : start + _CHUNK].encode()
+        except UnicodeEncodeError as error:
+            return start + error.start
+    return -1
+
+
+def check_size(characters: int, text: Text, line: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise UserError(
+            f"{text.place(line)}: more than {MAX_CHARACTERS:,} characters, the limit for one record; split it"
+        )
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines."""
+    with open_file(path) as raw, as_text(raw) as text:
+        for line in text.lines():
+            if fault := text.fault(line, text.lines_read):
+                raise fault
+            yield text.lines_read, line
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """A file that is one document, a stretch at a time."""
+    if path.is_file() and path.stat().st_size > MAX_CHARACTERS:
+        raise UserError(f"{path} has more than {MAX_CHARACTERS:,} bytes, the limit for one document; split it")
+    with open_file(path) as raw, as_text(raw) as text:
+        line, characters, before = 1, 0, "\n"
+        while chunk := text.read():
+            check_size(characters := characters + len(chunk), text, 1)
+            if fault := text.fault(chunk, line):
+                raise fault
+            yield (before + chunk).replace("\n\ufeff", "\n")[1:] if "\ufeff" in chunk else chunk
+            line, before = text.lines_read + 1, chunk[-1]
 
 
 def read_text(path: Path) -> str:
-    if path.is_file() and path.stat().st_size > MAX_CHARACTERS:
-        raise UserError(f"{path} has more than {MAX_CHARACTERS:,} bytes, the limit for one document; split it")
-    text = io.StringIO(newline="")
-    text.writelines(line for _, line in read_lines(path))
-    return text.getvalue()
-
-
-def _check(line: str, place: str) -> None:
-    if len(line) > MAX_CHARACTERS:
-        raise UserError(f"{place}: the line has more than {MAX_CHARACTERS:,} characters; split it")
-    if "\0" in line:
-        raise UserError(
-            f"{place}: a NUL byte, so this is a binary file or UTF-16 with no byte-order mark; save it as UTF-8"
-        )
-    if not line.isascii():
-        try:
-            line.encode()
-        except UnicodeEncodeError as error:
-            byte = ord(line[error.start]) & 0xFF
-            raise UserError(
-                f"{place}: byte 0x{byte:02x} is not UTF-8; convert the file, as in `iconv -f cp1252 -t utf-8`"
-            ) from None
+    return "".join(read_chunks(path))

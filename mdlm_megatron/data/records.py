@@ -1,24 +1,38 @@
-"""JSON Lines, for corpora and for prompts alike."""
+"""Records in any format, for corpora and for prompts alike."""
 
-import json
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mdlm_megatron.errors import UserError
-from mdlm_megatron.textfile import read_lines
+from mdlm_megatron.compression import content_suffix, open_file
+from mdlm_megatron.data.readers.json_text import Found, read_json
+from mdlm_megatron.data.readers.parquet import read_parquet
+from mdlm_megatron.data.readers.table import read_table
+from mdlm_megatron.textfile import BadRecord, as_text, half_character
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_TABLES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_PARQUET = (".parquet", ".pq")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLES, *_PARQUET)
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """(place, record) for each line that is not blank."""
-    for number, line in read_lines(path):
-        if line.strip():
-            place = f"{path}, line {number}"
-            yield place, _parse(line, place)
+    """(place, record). A file with an unknown extension, or a pipe, is read as JSON."""
+    with open_file(path) as raw:
+        for place, record in scan_records(raw):
+            if isinstance(record, BadRecord):
+                raise record
+            yield place, record
+
+
+def scan_records(raw: io.BufferedReader, wanted: Collection[str] = ()) -> Iterator[Found]:
+    """Goes on past a bad record. Fields other than the `wanted` ones may come as None."""
+    suffix = content_suffix(Path(raw.name))
+    if suffix in _PARQUET:
+        yield from read_parquet(raw, wanted)
+        return
+    with as_text(raw) as text:
+        yield from read_table(text, _TABLES[suffix]) if suffix in _TABLES else read_json(text)
 
 
 def find_field(record: Mapping[str, Any], name: str) -> str:
@@ -27,31 +41,14 @@ def find_field(record: Mapping[str, Any], name: str) -> str:
     return alike[0] if len(alike) == 1 else ""
 
 
-def _parse(line: str, place: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-            raise UserError(f"{place}: the field {name!r} appears twice")
-        return record
-
-    try:
-        record = json.loads(line, object_pairs_hook=without_repeats, strict=False)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{place}: not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one object per line"
-        ) from None
-    except UserError:
-        raise
-    except (RecursionError, ValueError):
-        raise UserError(f"{place}: the JSON is nested too deeply, or has a number of thousands of digits") from None
-    if not isinstance(record, dict):
-        raise UserError(f"{place}: expected a JSON object, not a {type(record).__name__}; write one per line")
-    return record
+def no_field(record: Mapping[str, Any], place: str, what: str) -> BadRecord:
+    return BadRecord(f"{place}: no field {what} (fields: {', '.join(map(repr, record)) or 'none'})", "a missing field")
 
 
 def checked_text(value: Any, key: str, place: str) -> str:
     if not isinstance(value, str):
-        raise UserError(f"{place}: the field {key!r} holds a {type(value).__name__}, not text")
-    if not value.isascii() and (half := _HALF_CHARACTER.search(value)):
-        raise UserError(f"{place}: the field {key!r} holds half a character, \\u{ord(half[0]):04x}; remove it")
+        raise BadRecord(f"{place}: the field {key!r} holds a {type(value).__name__}, not text", "no text in the field")
+    if (at := half_character(value)) >= 0:
+        why = f"the field {key!r} holds half a character, \\u{ord(value[at]):04x}; remove it"
+        raise BadRecord(f"{place}: {why}", "half a character")
     return value

@@ -97,7 +97,7 @@ def test_a_folder_is_read_in_order_and_each_file_once(tmp_path):
         ("a.jsonl", '{"text": 3}', [], "holds a int, not text"),
         ("a.jsonl", '{"text": "a", "text": "b"}', [], "appears twice"),
         ("a.jsonl", '{"text": "\\ud83d"}', [], "half a character"),
-        ("a.json", '[{"text": "a"}]', [], "expected a JSON object"),
+        ("a.json", '["a"]', [], "expected a JSON object"),
         ("a.txt", "fine\ncafé\n".encode("cp1252"), [], "a.txt, line 2: byte 0xe9 is not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), [], "UTF-16 with no byte-order mark"),
         ("a.txt", "text".encode("utf-16")[:-1], [], "broken UTF-16"),
