@@ -13,6 +13,7 @@ from mdlm_megatron.config.kernels import Platform, choose_kernels
 from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.source import TrainingData
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
 from mdlm_megatron.errors import UserError, divisors
 
@@ -70,15 +71,21 @@ def plan(config: Config, gpus: int | None = None, utilisation: float = 0.45, mem
 
 
 def data_sizes(config: Config) -> tuple[int, int]:
-    data, folder = config.data, Path(config.data.path)
-    if (folder / Manifest.FILE).is_file():
-        return TokenizerInfo.read(folder / FOLDER).vocabulary.size, data.seq_len or Manifest.read(folder).seq_len
-    if data.vocab_size is None or data.seq_len is None:
+    """The vocabulary and the length. No shard is read, and nothing downloaded, where the config says enough."""
+    data = config.data
+    prepared = [folder for folder in map(Path, data.weights) if (folder / Manifest.FILE).is_file()]
+    if prepared and (data.seq_len or not data.mixture):
+        size = TokenizerInfo.read(prepared[0] / FOLDER).vocabulary.size
+        return size, data.seq_len or Manifest.read(prepared[0]).seq_len
+    if data.vocab_size and data.seq_len:
+        return data.vocab_size, data.seq_len
+    try:
+        found = TrainingData.find(data)
+    except UserError as error:
         raise UserError(
-            f"data.path={folder} is not prepared yet, so say what it will hold, as in "
-            "data.vocab_size=128257 data.seq_len=4096"
-        )
-    return data.vocab_size, data.seq_len
+            f"{error}\nTo plan without the data, say what it will hold, as in data.vocab_size=128257 data.seq_len=4096"
+        ) from None
+    return found.vocabulary.size, found.seq_len
 
 
 def placed(config: Config, gpus: int, seq_len: int) -> Config:

@@ -1,103 +1,152 @@
 """The data of a run, as the trainer sees it."""
 
-from collections.abc import Sequence
+import json
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mdlm_megatron.config.data import DataConfig
-from mdlm_megatron.data.manifest import Manifest, SplitInfo
-from mdlm_megatron.data.origin import DataOrigin
-from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.data.digest import digest_of
+from mdlm_megatron.data.formats import Found
+from mdlm_megatron.data.manifest import SplitInfo
+from mdlm_megatron.data.members import find_members
+from mdlm_megatron.data.origin import DataOrigin, Shares, exact_shares
+from mdlm_megatron.data.splits import pooled
+from mdlm_megatron.data.storage import Storage
+from mdlm_megatron.data.stream import TrainingStream as TrainingStream
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from mdlm_megatron.data.dataset import Dataset
-    from mdlm_megatron.diffusion.samples import Samples
+    from mdlm_megatron.data.validation import Validation
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Found before the ranks start, and sent to them."""
+    """Found before the ranks start, and sent to them. `members` by the digests of their training splits."""
 
     config: DataConfig
-    manifest: Manifest
+    seq_len: int
+    members: dict[str, Found]
+    validated: list[Found]
 
     @classmethod
     def find(cls, config: DataConfig) -> Self:
-        return cls(config, Manifest.find(Path(config.path)))
-
-    @property
-    def seq_len(self) -> int:
-        return self.config.seq_len or self.manifest.seq_len
+        members, validated = find_members(config)
+        lengths = {config.seq_len or found.seq_len for found in members}
+        if len(lengths) > 1:
+            stored = ", ".join(f"{found.location} at {found.seq_len}" for found in members)
+            raise UserError(f"the datasets are stored at different lengths ({stored}); set data.seq_len")
+        (seq_len,) = lengths
+        for found in validated:
+            found.splits["val"].info.samples(seq_len)  # refuses a length that would cut examples
+        return cls(config, seq_len, {found.splits["train"].info.digest: found for found in members}, validated)
 
     @property
     def digest(self) -> str:
         """Changes when the training samples or their shares do."""
-        return self.manifest.splits["train"].digest
+        only, *others = self.members
+        return digest_of(json.dumps(self._shares)) if others else only
 
     @property
     def tokenizer_owner(self) -> Path:
-        """A local folder with the tokenizer in it."""
-        return Path(self.config.path)
+        """A local folder with the tokenizer in it. That of examples has their chat template too."""
+        found = max(self.members.values(), key=lambda found: found.splits["train"].info.examples is not None)
+        return found.tokenizer.owner(self.config.cache_dir)
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return TokenizerInfo.read(self.tokenizer_owner / FOLDER).vocabulary
+        return next(iter(self.members.values())).tokenizer.info.vocabulary
 
     @property
     def val(self) -> SplitInfo | None:
-        return self.manifest.splits.get("val")
+        """All validation splits together. `text_bytes` is 0 if another program wrote one of them."""
+        return self._pooled()[0] if self.validated else None
 
     @property
     def unigram_nats(self) -> float | None:
-        return self.manifest.unigram_nats
+        return self._pooled()[1] if self.validated else None
 
     def lines(self, samples: int) -> list[str]:
         """What a run of so many samples tells its user."""
-        return [f"{self.config.path}: {samples * self.seq_len / self.manifest.splits['train'].tokens:.2f} epochs"]
+        lines, mixed = [], len(self.members) > 1
+        for digest, found in self.members.items():
+            share, info = float(Fraction(self._shares[digest])), found.splits["train"].info
+            size = info.samples(self.seq_len) if info.examples else info.tokens / self.seq_len
+            part = f"{100 * share:.3g}% of the samples, " if mixed else ""
+            lines += [f"{found.location}: {part}{samples * share / size:.2f} epochs", *found.notes]
+        if self.config.tokenizer:
+            ids = self.vocabulary
+            lines.append(f"tokenizer {self.config.tokenizer}: end-of-text id {ids.eos_id}, mask id {ids.mask_id}")
+        if self.validated and (mixed or self.config.val_path or self.config.val_fraction):
+            sizes = (f"{found.location} ({found.splits['val'].info.tokens:,} tokens)" for found in self.validated)
+            lines.append(f"validation is on {', '.join(sizes)}" + "; every token counts the same" * mixed)
+        return lines
 
     def check_size(self, global_batch: int) -> None:
-        samples = self.manifest.splits["train"].samples(self.seq_len)
-        if samples < global_batch:
-            raise UserError(
-                f"data.path={self.config.path} has {samples} training sample(s) of {self.seq_len} tokens, too few for "
-                f"train.global_batch={global_batch}; use global_batch={samples} or less, a shorter "
-                "data.seq_len, or more text"
-            )
+        for digest, found in self.members.items():
+            samples, share = found.splits["train"].info.samples(self.seq_len), Fraction(self._shares[digest])
+            if samples < global_batch * share:
+                name, lower = (found.location, "a lower weight, ") if share < 1 else (f"data.path={found.location}", "")
+                raise UserError(
+                    f"{name} has {samples} training sample(s) of {self.seq_len} tokens, too few for "
+                    f"train.global_batch={global_batch}; use global_batch={samples // share} or less, {lower}a shorter "
+                    "data.seq_len, or more text"
+                )
 
     def origin(self) -> DataOrigin:
-        """Of a new run, and of a checkpoint that stores none."""
-        return DataOrigin()
+        """Of a new run."""
+        return DataOrigin(shares=self._shares)
 
     def branched(self, saved: DataOrigin, step: int, skip_steps: int, global_batch: int) -> DataOrigin:
-        """For a run that goes on after `step` of another, without the data of that one's next `skip_steps`."""
-        return DataOrigin(skipped_steps=saved.skipped_steps + skip_steps)
+        """For a run that goes on after `step` of another, without the data of that one's next `skip_steps`.
 
-    def open_train(self, seed: int, global_batch: int, slots: range, origin: DataOrigin) -> "TrainingStream":
+        Both runs must have the same seed, length and global batch.
+        """
+        return saved.branched(self._shares, step, skip_steps)
+
+    def branch_lines(self, saved: DataOrigin) -> list[str]:
+        """What a run that branches from `saved` tells its user."""
+        read = {*saved.shares, *(digest for stretch in saved.earlier for digest in stretch.shares)}
+        return [
+            f"{found.location} {'goes on where it was' if digest in read else 'is new, and starts at its beginning'}"
+            for digest, found in self.members.items()
+        ]
+
+    def open_train(self, seed: int, global_batch: int, slots: range, origin: DataOrigin) -> TrainingStream:
         """`slots` are the ones that this rank will ask for."""
-        return TrainingStream(self._open("train"), seed, global_batch, slots, origin)
+        from mdlm_megatron.data.mixture import MixedOrder
 
-    def open_val(self) -> "Dataset | None":
-        return self._open("val") if self.val else None
+        if origin.shares != self._shares:
+            raise UserError(f"{self.config.name} is not the data, or not the weights, that the run was trained on")
+        storage = Storage(self.config)
+        datasets = {digest: self._open(found, "train", storage) for digest, found in self.members.items()}
+        sizes = {digest: dataset.shard_sizes for digest, dataset in datasets.items()}
+        # Prefetching asks about each lane at a later step too.
+        order = MixedOrder(sizes, seed, global_batch, 2 * len(slots), origin)
+        return TrainingStream(datasets, order, slots, storage, self.config.prefetch_steps)
 
-    def _open(self, split: str) -> "Dataset":
+    def open_val(self) -> "Validation | None":
+        from mdlm_megatron.data.validation import HeldOut, Validation
+
+        storage, count = Storage(self.config), len(self.validated)
+        parts = {
+            found.location: HeldOut(self._open(found, "val", storage), found.unigram_nats, count)
+            for found in self.validated
+        }
+        return Validation(parts) if parts else None
+
+    @cached_property
+    def _shares(self) -> Shares:
+        return exact_shares({digest: self.config.weights[found.location] for digest, found in self.members.items()})
+
+    def _pooled(self) -> tuple[SplitInfo, float | None]:
+        return pooled([(found.splits["val"].info, found.unigram_nats) for found in self.validated])
+
+    def _open(self, found: Found, split: str, storage: Storage) -> "Dataset":
         from mdlm_megatron.data.dataset import Dataset
 
-        return Dataset(Path(self.config.path), split, self.seq_len, self.config.per_document)
-
-
-class TrainingStream:
-    def __init__(self, dataset: "Dataset", seed: int, global_batch: int, slots: range, origin: DataOrigin) -> None:
-        from mdlm_megatron.data.order import SampleOrder
-
-        self._dataset, self._origin = dataset, origin
-        self._order = SampleOrder(dataset.shard_sizes, seed, global_batch, len(slots))
-
-    def samples(self, step: int, slots: Sequence[int]) -> "Samples":
-        """A function of its arguments alone. `step` counts from 1."""
-        return self._dataset.samples([self._order.sample(step + self._origin.skipped_steps, slot) for slot in slots])
-
-    def close(self) -> None:
-        pass
+        return Dataset.of(found.splits[split], self.vocabulary, self.seq_len, self.config.per_document, storage)

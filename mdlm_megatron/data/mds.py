@@ -1,0 +1,126 @@
+"""Reads streaming's MDS shards. Its own datasets would bring shared memory, a barrier and an order of their own."""
+
+import hashlib
+import json
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mdlm_megatron.data.remote import inside, is_remote
+from mdlm_megatron.data.shard_file import ShardFile, damaged
+from mdlm_megatron.data.storage import Storage
+from mdlm_megatron.errors import UserError
+
+INDEX = "index.json"
+
+
+class Column(NamedTuple):
+    name: str
+    encoding: str
+    size: int | None  # None: each sample states its own
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: ShardFile
+    samples: int
+    columns: tuple[Column, ...]
+    header_bytes: int  # what comes before the samples
+
+    def read(self, storage: Storage, rows: range, names: Collection[str] | None = None) -> list[dict[str, Any]]:
+        """Decodes only the columns in `names`; by default all."""
+        with storage.open(self.file) as read:
+            table = read(4 * (1 + rows.start), 4 * (2 + rows.stop))
+            offsets = np.frombuffer(table, "<u4", len(table) // 4).tolist()
+            if len(offsets) != len(rows) + 1 or not 0 < offsets[0] < offsets[-1] <= self.file.size:
+                raise damaged(self.file.location)
+            content = read(offsets[0], offsets[-1])
+        try:
+            return [self._decode(content[a - offsets[0] : b - offsets[0]], names) for a, b in pairwise(offsets)]
+        except (ValueError, IndexError, KeyError, struct.error):
+            raise damaged(self.file.location) from None
+
+    def _decode(self, content: bytes, names: Collection[str] | None) -> dict[str, Any]:
+        from streaming.base.format.mds.encodings import mds_decode
+
+        unsized = sum(not column.size for column in self.columns)
+        stated, start, sample = iter(struct.unpack_from(f"<{unsized}I", content)), 4 * unsized, {}
+        for name, encoding, size in self.columns:
+            end = start + (size or next(stated))
+            if names is None or name in names:
+                sample[name] = mds_decode(encoding, content[start:end])
+            start = end
+        if start != len(content):
+            raise ValueError("the columns do not add up to the sample")
+        return sample
+
+
+def read_index(folder: str, content: bytes, version: str = "") -> list[Shard]:
+    """Local shards must all be there, at their sizes."""
+    index = inside(folder, INDEX)
+    try:
+        shards = [_shard(folder, entry, version) for entry in json.loads(content)["shards"] if entry["samples"]]
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} is not the index of an MDS set: {error!r}") from None
+    for file in (shard.file for shard in shards if not is_remote(folder)):
+        if not os.path.isfile(file.location) or os.path.getsize(file.location) != (file.compressed_size or file.size):
+            raise damaged(file.location)
+    return shards
+
+
+def _shard(folder: str, entry: dict[str, Any], version: str) -> Shard:
+    import xxhash
+
+    index = inside(folder, INDEX)
+    if (entry["format"], entry["version"]) != ("mds", 2):
+        raise UserError(f"{index} lists {entry['format']} shards of version {entry['version']}; use MDS version 2")
+    columns = tuple(map(Column, entry["column_names"], entry["column_encodings"], entry["column_sizes"]))
+    if pickled := [column.name for column in columns if column.encoding.partition(":")[0] == "pkl"]:
+        raise UserError(
+            f"{index} stores the column {pickled[0]} as pkl, which can run code when it is read; "
+            "write the set again with ndarray columns"
+        )
+    raw, zipped, samples = entry["raw_data"], entry["zip_data"], int(entry["samples"])
+    known = [name for name in raw["hashes"] if name in xxhash.algorithms_available | hashlib.algorithms_available]
+    fastest = min(known, key=lambda name: not name.startswith("xxh"), default=None)
+    checksum = (fastest, raw["hashes"][fastest]) if fastest else None
+    file = ShardFile(inside(folder, raw["basename"]), int(raw["bytes"]), checksum, version="" if checksum else version)
+    # A folder that streaming has read from holds the shards decompressed.
+    if zipped and (is_remote(folder) or not os.path.isfile(file.location)):
+        stored = inside(folder, zipped["basename"])
+        file = file._replace(location=stored, compression=entry["compression"], compressed_size=int(zipped["bytes"]))
+    settings = {key: value for key, value in entry.items() if key not in ("raw_data", "zip_data", "samples")}
+    return Shard(file, samples, columns, 8 + 4 * samples + len(json.dumps(settings)))
+
+
+class ShardReader:
+    """A split's stored samples, by index."""
+
+    def __init__(self, shards: Sequence[Shard], storage: Storage) -> None:
+        self._shards, self._storage = shards, storage
+        self.sizes = np.array([shard.samples for shard in shards], np.int64)
+        self._starts = [0, *accumulate(shard.samples for shard in shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def sample(self, index: int) -> dict[str, Any]:
+        shard, row = self._locate(index)
+        return shard.read(self._storage, range(row, row + 1))[0]
+
+    def file(self, index: int) -> ShardFile:
+        return self._locate(index)[0].file
+
+    def _locate(self, index: int) -> tuple[Shard, int]:
+        if not 0 <= index < len(self):
+            raise IndexError(f"there is no sample {index} among {len(self)}")
+        number = bisect_right(self._starts, index) - 1
+        return self._shards[number], index - self._starts[number]

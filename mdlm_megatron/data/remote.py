@@ -1,0 +1,112 @@
+"""Downloads, through streaming's downloaders. They fetch whole files only, so parts of S3 objects go through boto3."""
+
+import errno
+import os
+import random
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mdlm_megatron.errors import RunError, UserError
+
+_URL = re.compile(r"[a-z][a-z0-9-]*://|dbfs:/")
+_SILENCE_SECONDS = 60
+
+
+class Missing(UserError):
+    """No such file. Trying again would not help."""
+
+
+class Outage(RunError):
+    """A download failed, and may work later."""
+
+
+def is_remote(location: str) -> bool:
+    return bool(_URL.match(location))
+
+
+def inside(location: str, *names: str) -> str:
+    return "/".join([location.rstrip("/"), *names])
+
+
+def retrying[T](attempt: Callable[[], T], retries: int) -> T:
+    for failures in range(retries):
+        try:
+            return attempt()
+        except Outage:
+            # Uneven, or the ranks of a large job would all come back at once.
+            time.sleep(min(2**failures, 60) * random.SystemRandom().uniform(0.75, 1.25))
+    return attempt()
+
+
+class Remote:
+    """Each method makes one attempt. Each thread has its own clients."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def download(self, url: str, target: Path) -> None:
+        from streaming.base.storage.download import CloudDownloader
+
+        source, clients = url.removeprefix("file://"), vars(self._local)
+        with _explained(url):
+            server = tuple(url.split("/")[:3])
+            if (name := repr(server)) not in clients:
+                clients[name] = CloudDownloader.get(source)
+            try:
+                clients[name].download(source, str(target), _SILENCE_SECONDS)
+            except Exception:
+                del clients[name]  # its connection or its credentials may be what failed
+                raise
+
+    def download_part(self, url: str, target: Path, start: int, size: int) -> None:
+        with _explained(url):
+            body = self._s3("get_object", url, Range=f"bytes={start}-{start + size - 1}")["Body"]
+            with closing(body), target.open("wb") as file:
+                shutil.copyfileobj(body, file, 1 << 20)
+
+    def describe(self, url: str) -> tuple[int, str]:
+        """An S3 object's size, and a tag that changes when the object is replaced."""
+        with _explained(url):
+            head = self._s3("head_object", url)
+        return head["ContentLength"], head["ETag"]
+
+    def _s3(self, operation: str, url: str, **arguments: str) -> Any:
+        import boto3
+        from botocore.config import Config
+
+        # The variables that streaming's S3 downloader reads.
+        if not hasattr(self._local, "s3"):
+            config = Config(read_timeout=_SILENCE_SECONDS, retries={"mode": "adaptive"})
+            self._local.s3 = boto3.Session().client("s3", endpoint_url=os.getenv("S3_ENDPOINT_URL"), config=config)
+        bucket, _, key = url.removeprefix("s3://").partition("/")
+        if bucket in map(str.strip, os.getenv("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").split(",")):
+            arguments["RequestPayer"] = "requester"
+        return getattr(self._local.s3, operation)(Bucket=bucket, Key=key, **arguments)
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each store's client has its own classes
+        kind, response = type(error).__name__, getattr(error, "response", None)
+        status = getattr(error, "status", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if "NotFound" in kind or status in (403, 404):
+            # Without the right to list a bucket, S3 answers 403 for a key that is not there.
+            why = ", or these credentials may not read it" if status == 403 else ""
+            raise Missing(f"{url} is missing{why}") from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        lasting = isinstance(error, ImportError | ValueError | KeyError) or kind in _SETUP_MISTAKES
+        raise (UserError if lasting else Outage)(f"cannot download {url}: {kind}: {error}") from None
+
+
+_SETUP_MISTAKES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "PermissionError")

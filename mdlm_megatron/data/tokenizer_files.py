@@ -1,0 +1,93 @@
+"""The tokenizer of a dataset that has none in a local folder: a remote one, or another program's."""
+
+import contextlib
+import io
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from mdlm_megatron.config.data import DataConfig
+from mdlm_megatron.data.cache import cache_folder
+from mdlm_megatron.data.digest import digest_of
+from mdlm_megatron.data.remote import inside, is_remote
+from mdlm_megatron.data.storage import Storage
+from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.stored import Stored, publish
+
+# The downloaders can't list a folder.
+_OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """Either `folder` or `files` is set. The files stay in memory, since a run outlives a temporary folder."""
+
+    info: TokenizerInfo
+    folder: Path | None = None
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, owner: str, storage: Storage) -> Self:
+        """`owner` is a prepared dataset or a checkpoint."""
+        if not is_remote(owner):
+            return cls(TokenizerInfo.read(Path(owner, FOLDER)), Path(owner))
+        folder = inside(owner, FOLDER)
+        files = {TokenizerInfo.FILE: _required(folder, TokenizerInfo.FILE, storage)}
+        info = parsed(TokenizerInfo, folder, files[TokenizerInfo.FILE])
+        if info.kind != "bytes":
+            files["tokenizer.json"] = _required(folder, "tokenizer.json", storage)
+        for name in _OPTIONAL:
+            if content := storage.read(inside(folder, name)):
+                files[name] = content
+        return cls(info, files=files)
+
+    @classmethod
+    def named(cls, config: DataConfig) -> Self | None:
+        from mdlm_megatron.data.tokenizer_setup import store_tokenizer
+
+        if not config.tokenizer:
+            return None
+        # Every rank of a job may come here, and the run's opening lines state the markers once.
+        with tempfile.TemporaryDirectory() as owner, contextlib.redirect_stderr(io.StringIO()):
+            try:
+                store_tokenizer(config.tokenizer, Path(owner), config.mask_token, config.eos_token)
+            except UserError as error:
+                message = str(error).replace("--tokenizer ", "data.tokenizer=")
+                message = message.replace("--mask-token", "data.mask_token").replace("--eos-token", "data.eos_token")
+                raise UserError(message) from None
+            folder = Path(owner, FOLDER)
+            files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+            return cls(TokenizerInfo.read(folder), files=files)
+
+    def owner(self, cache_dir: str | None) -> Path:
+        """A local folder with the tokenizer in it."""
+        if self.folder:
+            return self.folder
+        digest = digest_of(*(part for file in sorted(self.files.items()) for part in file))
+        owner = cache_folder(cache_dir) / "tokenizers" / digest
+        (owner / FOLDER).mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            path = owner / FOLDER / name
+            if not path.is_file() or path.read_bytes() != content:
+                with tempfile.TemporaryDirectory(dir=owner) as scratch:
+                    Path(scratch, name).write_bytes(content)
+                    publish(Path(scratch, name), path)
+        return owner
+
+
+def parsed[T: Stored](kind: type[T], folder: str, content: bytes) -> T:
+    """One of our JSON files, downloaded from `folder`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, kind.FILE).write_bytes(content)
+        try:
+            return kind.read(Path(scratch))
+        except UserError as error:
+            raise UserError(str(error).replace(scratch, folder)) from None
+
+
+def _required(folder: str, name: str, storage: Storage) -> bytes:
+    if (content := storage.read(inside(folder, name))) is None:
+        raise UserError(f"{inside(folder, name)} is missing; upload the whole folder that `mdlm prepare` wrote")
+    return content

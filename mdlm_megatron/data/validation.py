@@ -1,0 +1,83 @@
+"""The validation splits of a run. They count by their sizes, so the figure does not move with a mixture's weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.data.manifest import SplitInfo
+from mdlm_megatron.data.splits import pooled
+from mdlm_megatron.diffusion.samples import Samples
+
+_KEPT_TOKENS = 1 << 23
+
+
+class Measured(Protocol):
+    @property
+    def nelbo(self) -> float: ...
+    @property
+    def stderr(self) -> float | None: ...
+    @property
+    def tokens(self) -> int: ...
+
+
+class HeldOut:
+    """One dataset's split. It keeps what it has read, since a random subset would fetch a shard for each sample."""
+
+    def __init__(self, dataset: Dataset, unigram_nats: float | None, among: int) -> None:
+        self.info, self.unigram_nats, self._count = dataset.info, unigram_nats, len(dataset)
+        self._sample = lru_cache(_KEPT_TOKENS // (among * dataset.seq_len))(lambda index: dataset.samples([index]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def samples(self, ids: Sequence[int]) -> Samples:
+        return Samples.joined([self._sample(index) for index in ids])
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`parts` by their datasets' locations. As a dataset, it is those end to end."""
+
+    parts: Mapping[str, HeldOut]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    def samples(self, ids: Sequence[int]) -> Samples:
+        return Samples.joined([self._sample(index) for index in ids])
+
+    def _sample(self, index: int) -> Samples:
+        for part in self.parts.values():
+            if index < len(part):
+                return part.samples([index])
+            index -= len(part)
+        raise IndexError("there is no such validation sample")
+
+    def summary(self, measured: Mapping[str, Measured]) -> tuple[dict[str, Any], list[str]]:
+        """From each part's own estimate: the fields of a line of metrics.jsonl, and the lines for the screen."""
+        total = sum(part.info.tokens for part in self.parts.values())
+        shares = {name: part.info.tokens / total for name, part in self.parts.items()}
+        nelbo = sum(shares[name] * found.nelbo for name, found in measured.items())
+        errors = [shares[name] * found.stderr for name, found in measured.items() if found.stderr is not None]
+        info, unigram = pooled([(part.info, part.unigram_nats) for part in self.parts.values()])
+        fields = {
+            "val_nelbo": nelbo,
+            "val_stderr": math.hypot(*errors) if len(errors) == len(measured) else None,
+            "val_bits_per_byte": info.bits_per_byte(nelbo) if info.text_bytes else None,
+            "val_tokens": sum(found.tokens for found in measured.values()),
+        }
+        lines = [f"validation bound {_described(nelbo, info, unigram)}"]
+        for name, part in self.parts.items() if len(self.parts) > 1 else ():
+            fields[f"val_nelbo/{name}"] = measured[name].nelbo
+            lines.append(f"  {name}: {_described(measured[name].nelbo, part.info, part.unigram_nats)}")
+        return fields, lines
+
+
+def _described(nelbo: float, info: SplitInfo, unigram_nats: float | None) -> str:
+    if not info.text_bytes:
+        return f"{nelbo:.4f} nats per token"
+    baseline = f" (unigram baseline {info.bits_per_byte(unigram_nats):.3f})" if unigram_nats else ""
+    return f"{info.bits_per_byte(nelbo):.3f} bits per byte{baseline}, {nelbo:.4f} nats per token"
