@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,12 @@ from mdlm_megatron.data.splits import ExampleSplit, Split, TextSplit
 from mdlm_megatron.data.storage import Storage
 from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.vocabulary import Vocabulary
+
+
+class SampleSet(Protocol):
+    def __len__(self) -> int: ...
+
+    def samples(self, ids: Sequence[int]) -> Samples: ...
 
 
 class Dataset:
