@@ -1,0 +1,1 @@
+../mdlm_megatron/cluster/train.sbatch

@@ -1,0 +1,175 @@
+#!/bin/bash
+# Trains with one task per rank, and keeps the run going through time limits, preemptions and crashes.
+# `mdlm submit` fills in the options and settings. By hand:  sbatch train.sbatch CONFIG RUN_DIR [key=value ...]
+
+#SBATCH --job-name=mdlm
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --output=job-%j.log
+#SBATCH --open-mode=append
+
+# ---- Settings
+
+work_dir=$PWD
+run_dir=${2:?usage: sbatch train.sbatch CONFIG RUN_DIR [key=value ...]}
+program=(mdlm train)
+arguments=("$1" "run.dir=$2" "${@:3}")
+srun_options=()
+# Failures that this job survives, and attempts in a row that may end with no new checkpoint.
+max_restarts=100
+max_stalled=3
+# Tensor parallelism needs 1, so that kernels start in launch order. CUDA's own default is 8.
+cuda_connections=1
+
+# ---- Environment
+
+say() { echo "mdlm job $SLURM_JOB_ID, $(date '+%F %T'): $*" >&2; }
+
+cd -- "$work_dir" && mkdir -p -- "$run_dir/slurm" || exit 2
+unset RANK WORLD_SIZE LOCAL_RANK "${!SQUEUE_@}" # the submitting shell's would hide what SLURM says
+export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-$cuda_connections}
+export TORCH_NCCL_ASYNC_ERROR_HANDLING=${TORCH_NCCL_ASYNC_ERROR_HANDLING:-1} # a failed collective ends its rank
+export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
+export PYTHONUNBUFFERED=1
+
+# A node's name need not resolve; its NodeAddr does.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first_node" | sed -n 's/^ *NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR=${address:-$first_node}
+
+# ---- One attempt
+
+# Sets `status`. It polls because a `wait` that a signal interrupts just as the child ends loses its status.
+await_child() {
+  while kill -0 "$child" 2>/dev/null; do (trap '' USR1 TERM; exec sleep 0.3); done
+  wait "$child"
+  status=$?
+}
+
+# What each task runs. srun reports only the worst status, often that of a rank which it killed itself, so each rank's
+# comes back on stdout. A rank that has saved is no bad exit: the others may still be writing.
+rank() {
+  "$@" >&2 &
+  child=$!
+  trap 'kill -USR1 "$child" 2>/dev/null' USR1
+  trap 'kill -TERM "$child" 2>/dev/null' TERM
+  await_child
+  echo "status $status."
+  exit $((status == 75 ? 0 : status))
+}
+
+# Sets `outcome`.
+attempt() {
+  # Below the ephemeral ports, and another after each failure, in case this one was taken.
+  export MASTER_PORT=$((20000 + (SLURM_JOB_ID + 1009 * failures) % 10000))
+  rm -f -- "$run_dir/diverged" # an earlier job's
+  say "starting on $SLURM_JOB_NODELIST; the newest checkpoint is of step $(newest_step)"
+  # In a session of its own, since srun answers `scancel --full --signal=TERM` by killing the ranks.
+  setsid srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    "${srun_options[@]}" bash -c "$(declare -f await_child rank); rank \"\$@\"" rank \
+    "${program[@]}" "${arguments[@]}" >"$statuses" &
+  child=$!
+  [[ -z $leaving ]] || ask_to_save
+  await_child
+  child=
+  case $status:$(<"$statuses") in
+    *"status 2."*) outcome=refused ;;
+    0:*"status 75."*) outcome=saved ;;
+    0:*"status 0."*) outcome=finished ;;
+    *) if [[ -e $run_dir/diverged ]]; then outcome=diverged; else outcome=failed; fi ;;
+  esac
+}
+
+# ---- Restarts
+
+newest_step() {
+  local folder newest=0
+  for folder in "$run_dir"/checkpoints/step-*; do
+    if [[ ${folder##*/} =~ ^step-([0-9]+)$ ]] && ((10#${BASH_REMATCH[1]} > newest)); then
+      newest=$((10#${BASH_REMATCH[1]}))
+    fi
+  done
+  echo "$newest"
+}
+
+# Counts the attempt that ended, in a file that outlives a requeue.
+may_restart() {
+  local step
+  step=$(newest_step)
+  stalled=$((step > last_step ? 0 : stalled + 1)) last_step=$step
+  if ((stalled >= max_stalled)); then
+    say "giving up: $stalled attempt(s) in a row saved no new checkpoint"
+  elif ((failures > max_restarts)); then
+    say "giving up: $failures failure(s), and max_restarts is $max_restarts"
+  elif ! echo "$failures $stalled $last_step" >"$counts"; then
+    say "giving up: restarts can't be counted in $counts"
+  else
+    return 0
+  fi
+  return 1
+}
+
+# `Incomplete` leaves the job alone if it has been cancelled meanwhile.
+requeue() {
+  trap '' TERM
+  say "requeueing"
+  for _ in {1..10}; do
+    scontrol requeue Incomplete "$SLURM_JOB_ID" && exit 0
+    sleep 10
+  done
+  say "giving up: SLURM refuses to requeue this job"
+  exit 1
+}
+
+ask_to_save() {
+  leaving=1
+  [[ -z $child ]] || kill -USR1 "$child" 2>/dev/null # srun passes it on
+}
+
+# SIGTERM comes from scancel, a preemption or the time limit itself. SIGKILL may follow before the save is over,
+# so the job is requeued first, which does not shorten that time.
+on_term() {
+  trap '' TERM
+  ended=1
+  ask_to_save
+  local requeues preempted_at ends_at reason
+  read -r requeues preempted_at ends_at reason < <(SLURM_TIME_FORMAT=%s \
+    squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --Format=RestartCnt,PreemptTime,EndTime,Reason)
+  if ((requeues > ${SLURM_RESTART_COUNT:-0})); then
+    say "SLURM has requeued this job"
+  elif [[ $reason == TimeLimit ]]; then
+    may_restart && say "out of time; requeueing" && scontrol requeue "$SLURM_JOB_ID"
+  elif [[ -n $ends_at && $preempted_at == "$ends_at" ]]; then # scancel during the grace time ends it later
+    say "preempted; requeueing" && scontrol requeue "$SLURM_JOB_ID"
+  else
+    say "told to end; not requeueing"
+  fi
+}
+
+counts=$run_dir/slurm/job-$SLURM_JOB_ID.restarts
+failures=0 stalled=0 last_step=$(newest_step) child='' leaving='' ended=''
+if ((${SLURM_RESTART_COUNT:-0})) && [[ -s $counts ]]; then read -r failures stalled last_step <"$counts"; fi
+statuses=$(mktemp) || exit 1
+trap 'rm -f "$statuses"' EXIT
+trap ask_to_save USR1
+trap on_term TERM
+
+while true; do
+  attempt
+  case $outcome in
+    finished) say "finished"; exit 0 ;;
+    refused) say "not restarting: the mistake above needs fixing first"; exit 2 ;;
+    diverged) say "not restarting: the run has diverged"; exit 1 ;;
+    saved) say "stopped with step $(newest_step) saved" ;;
+    failed) say "srun ended with status $status"; failures=$((failures + 1)) ;;
+  esac
+  [[ -z $ended ]] || exit 75
+  may_restart || exit 1
+  # After a failure, keep the nodes and skip the queue. If that did not help, other nodes may.
+  if [[ $outcome == saved || -n $leaving ]] || ((stalled > 1)); then requeue; fi
+done

@@ -1,0 +1,136 @@
+"""The batch script's decisions on a real cluster, with ranks that end on cue. test_jobs.py has the real trainer."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mdlm_megatron.cluster.allocation import Allocation, Request
+from mdlm_megatron.cluster.script import render
+from tests.cluster.slurm import Queued, call, preempt
+
+pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm")]
+
+RANK = Path(__file__).with_name("scripted_rank.sh")
+
+
+def start(*plans, partition=None, time=None, warning=None, **settings):
+    request = Request(Allocation(2, 1, gpus=False), "scripted", partition=partition, time=time, warning=warning)
+    settings |= {"run_dir": ".", "program": ["bash", str(RANK)], "arguments": [".", *plans]}
+    return Queued(call("sbatch", "--parsable", input=render(request.options(), settings)), Path.cwd())
+
+
+def waiting(job, attempt=1):
+    job.until(lambda: job.log.count(f"waits in attempt {attempt}") == 2)
+    return job
+
+
+def attempts():
+    return Path("rank-0").read_text().splitlines()
+
+
+def saved():
+    return sorted(int(path.name.removeprefix("step-")) for path in Path().glob("checkpoints/*"))
+
+
+def test_a_failure_is_restarted_in_place_on_another_port():
+    Path("diverged").write_text("an earlier job's")
+    job = start("+1", "+kill/wait", "+0/1", "0")
+    assert job.end() == ("COMPLETED", 0)
+    assert len(set(attempts())) == 4
+    assert attempts() == Path("rank-1").read_text().splitlines()
+    assert all(re.fullmatch(r"127\.\S+ 2\d{4}", line) for line in attempts())
+
+
+def test_restarts_that_save_nothing_try_other_nodes_and_then_stop():
+    job = start("+1", "1", "1", "1", "0")
+    assert job.end() == ("FAILED", 1)
+    assert len(attempts()) == 4
+    assert "3 attempt(s) in a row saved no new checkpoint" in job.log
+
+
+def test_requeues_that_save_nothing_stop():
+    job = start("75", "75", "0", max_stalled=2)
+    assert job.end() == ("FAILED", 1)
+
+
+def test_failures_are_counted_across_requeues_and_stops_are_not():
+    job = start("+1", "+75", "+1", "+1", "0", max_restarts=2)
+    assert job.end() == ("FAILED", 1)
+    assert len(attempts()) == 4
+    assert job.log.count("starting on n[1-2]") == 4, "the log is appended to"
+
+
+def test_restarts_stop_where_they_cannot_be_counted():
+    job = waiting(start("wait", "0"))
+    Path(f"slurm/job-{job.id}.restarts").mkdir()
+    call("scancel", "--signal=USR1", job.id)
+    assert job.end() == ("FAILED", 0)
+
+
+@pytest.mark.parametrize(("plan", "why"), [("+2/kill", "needs fixing"), ("+wait/diverge", "has diverged")])
+def test_a_mistake_or_divergence_on_any_rank_is_not_restarted(plan, why):
+    job = start(plan, "0")
+    assert job.end() == ("FAILED", 0)
+    assert why in job.log
+    assert len(attempts()) == 1
+
+
+@pytest.mark.parametrize("how", [["--batch", "--signal=USR1"], ["--full", "--signal=USR1"], ["--signal=TERM"]])
+def test_a_signal_saves_and_requeues(how):
+    job = waiting(start("wait", "0"))
+    call("scancel", *how, job.id)
+    assert job.end() == ("COMPLETED", 1)
+    assert "stopped with step 8 saved" in job.log
+
+
+@pytest.mark.parametrize("how", [[], ["--batch", "--signal=TERM"], ["--full", "--signal=TERM"]])
+def test_the_user_ends_a_job_for_good_and_it_saves(how):
+    job = waiting(start("wait", "0"))
+    call("scancel", *how, job.id)
+    assert job.end() == ("FAILED" if how else "CANCELLED", 0)
+    assert saved() == [8]
+
+
+def test_scancel_during_a_preemptions_grace_time_is_final():
+    job = waiting(start("wait/slow", "0", partition="grace"))
+    preempt()
+    job.until(lambda: saved() == [8])
+    call("scancel", job.id)
+    job.until(lambda: "told to end" in job.log)
+    Path("go").touch()
+    assert job.end()[1] == 0
+
+
+def test_a_preempted_job_is_requeued_before_a_save_that_may_outlast_it():
+    job = waiting(start("slow", "0", partition="cancel"))
+    preempt()
+    job.until(lambda: job.field("RestartCnt") == "1")
+    Path("go").touch()
+    assert job.end() == ("COMPLETED", 1)
+    assert saved() == [8]
+
+
+@pytest.mark.parametrize("partition", ["requeue", "cancel", "grace"])
+def test_a_preempted_job_saves_and_comes_back(partition):
+    job = waiting(start("wait", "0", partition=partition))
+    preempt()
+    assert job.end() == ("COMPLETED", 1)
+    assert saved() == [8]
+    assert "not requeueing" not in job.log
+
+
+def test_the_time_limit_requeues_with_its_warning_heeded_or_not():
+    """SLURM looks at the clock every 30 seconds, so these two share the wait."""
+    jobs = {}
+    for plan in ("wait", "deaf"):
+        Path(plan).mkdir()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(plan)
+            jobs[plan] = waiting(start(plan, "0", time="10", warning=60))
+    for plan, seconds in (("wait", 85), ("deaf", 1)):
+        call("scontrol", "update", f"job={jobs[plan].id}", f"EndTime=now+{seconds}")
+    assert [job.end() for job in jobs.values()] == [("COMPLETED", 1)] * 2
+    assert all("stopped with step 8 saved" in job.log for job in jobs.values())
+    assert "out of time" not in jobs["wait"].log
+    assert "out of time; requeueing" in jobs["deaf"].log
