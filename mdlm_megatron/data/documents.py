@@ -1,84 +1,120 @@
-"""Reads documents: a text file is one, and so is each line of a JSON Lines file."""
+"""Reads a corpus: a text file is one document, and a record is a document or a conversation."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from mdlm_megatron.data.records import checked_text, find_field, read_records
+from mdlm_megatron.compression import open_file
+from mdlm_megatron.console import say
+from mdlm_megatron.data.conversations import Conversation, is_conversation, read_conversation
+from mdlm_megatron.data.inputs import Share, find_files, holds_records
+from mdlm_megatron.data.long_text import LongText, read_document
+from mdlm_megatron.data.records import checked_text, find_field, no_field, scan_records
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.textfile import read_text
+from mdlm_megatron.textfile import BadRecord
 
-_JSON = (".jsonl", ".ndjson", ".json")
-_TEXT = (".txt", ".text", ".md", ".rst")
-# Reading these as plain text would train on their syntax without a word.
-_OTHER = (
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".arrow",
-    ".gz",
-    ".zst",
-    ".zstd",
-    ".bz2",
-    ".xz",
-    ".zip",
-    ".pdf",
-    ".docx",
-)
+Document = str | LongText | Conversation
 
 
 @dataclass
 class Corpus:
-    """Can be read any number of times. `skipped` counts what the last reading left out, by reason."""
+    """Can be read any number of times. `skipped` counts what the last reading left out, by reason.
+
+    `examples` says whether the records are for fine-tuning. If it is None, the first of them decides.
+    """
 
     inputs: Sequence[Path]
     text_key: str = "text"
     skipped: Counter[str] = field(default_factory=Counter)
+    _: KW_ONLY
+    skip_bad: bool = False
+    examples: bool | None = None
+    prompt_key: str = "prompt"
+    completion_key: str = "completion"
+
+    def __post_init__(self) -> None:
+        self._raw: Any = None
+        self._shown: set[str] = set()
 
     def __iter__(self) -> Iterator[str]:
+        for path in self.files():
+            for document in self.read(Share(path)):
+                yield document.json if isinstance(document, Conversation) else str(document)
+
+    def files(self) -> list[Path]:
+        """Begins a reading."""
         self.skipped.clear()
-        for path in self._files():
-            for text in self._records(path) if path.suffix.lower() in _JSON else [_whole(path)]:
-                if text and not text.isspace():
+        files = find_files(self.inputs, self.skipped)
+        if self.examples is None:
+            self.examples = self._begins_with_example(files)
+        return files
+
+    @property
+    def position(self) -> int | None:
+        """How many bytes of the current file have been read, if it holds records."""
+        return None if self._raw is None or self._raw.closed else self._raw.tell()
+
+    def read(self, share: Share) -> Iterator[Document]:
+        if holds_records(share.path):
+            yield from self._records(share)
+        elif self.examples:
+            self.skipped["text files among examples"] += 1
+        else:
+            try:
+                if text := read_document(share.path):
                     yield text
                 else:
                     self.skipped["documents with no text"] += 1
+            except BadRecord as error:
+                self.skipped[self.excuse(error)] += 1
 
-    def _files(self) -> list[Path]:
-        files: dict[Path, Path] = {}
-        for given in self.inputs:
-            if not (given.is_file() or given.is_dir()):
-                why = "is a pipe or device, and input is read twice" if given.exists() else "does not exist"
-                raise UserError(f"{given} {why}; give a text or JSON Lines file, or a folder of them")
-            if given.is_file() and given.suffix.lower() in _OTHER:
-                raise UserError(f"{given}: {given.suffix} files are not read; convert it to text or JSON Lines")
-            for path in self._below(given) if given.is_dir() else [given]:
-                if path.resolve() in files:
-                    self.skipped["files named twice"] += 1
-                files.setdefault(path.resolve(), path)
-        return list(files.values())
+    def excuse(self, error: BadRecord) -> str:
+        """The reason to count a bad record under, if such records are skipped. The first of a kind is shown."""
+        if not self.skip_bad:
+            raise UserError(f"{error}\nTo leave out such records, add --skip-bad-records.") from None
+        if error.kind not in self._shown:
+            self._shown.add(error.kind)
+            say(f"skipping {error}")
+        return f"bad records ({error.kind})"
 
-    def _below(self, folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith(".") or (path / "dataset.json").is_file():
-                self.skipped["hidden files and prepared datasets"] += 1
-            elif path.is_dir():
-                if not folder.resolve().is_relative_to(path.resolve()):  # a link back up
-                    yield from self._below(path)
-            elif path.suffix.lower() in _JSON + _TEXT:
-                yield path
-            else:
-                self.skipped[f"files of type '{path.suffix}'"] += 1
+    def _records(self, share: Share) -> Iterator[Document]:
+        wanted = ("messages", "tools", self.prompt_key, self.completion_key) if self.examples else (self.text_key,)
+        with open_file(share.path) as self._raw:
+            for place, record in islice(scan_records(self._raw, wanted), share.start, share.stop):
+                try:
+                    if isinstance(record, BadRecord):
+                        raise record
+                    document = self._document(record, place)
+                except BadRecord as error:
+                    self.skipped[self.excuse(error)] += 1
+                    continue
+                if document:
+                    yield document
+                else:
+                    self.skipped["records with no answer" if self.examples else "documents with no text"] += 1
 
-    def _records(self, path: Path) -> Iterator[str | None]:
-        for place, record in read_records(path):
-            if not (key := find_field(record, self.text_key)):
-                fields = ", ".join(map(repr, record)) or "none"
-                raise UserError(f"{place}: no field {self.text_key!r}; choose one with --text-key (fields: {fields})")
-            yield None if record[key] is None else checked_text(record[key], key, place)
+    def _document(self, record: dict[str, Any], place: str) -> Document | None:
+        if self.examples:
+            return read_conversation(record, place, self.prompt_key, self.completion_key)
+        if not (key := find_field(record, self.text_key)):
+            raise no_field(record, place, f"{self.text_key!r}; choose one with --text-key")
+        text = "" if record[key] is None else checked_text(record[key], key, place)
+        return None if text.isspace() else text
 
-
-def _whole(path: Path) -> str:
-    """Editors differ in how a file ends."""
-    return read_text(path).rstrip() + "\n"
+    def _begins_with_example(self, files: Sequence[Path]) -> bool:
+        for path in filter(holds_records, files):
+            with open_file(path) as raw:
+                for _, record in scan_records(raw, (self.text_key, "messages", self.prompt_key)):
+                    if isinstance(record, BadRecord):
+                        if not self.skip_bad:
+                            return False
+                    elif find_field(record, self.text_key):
+                        if is_conversation(record, self.prompt_key, self.completion_key):
+                            say(f"note: reading the field {self.text_key!r}; to fine-tune on answers, add --examples")
+                        return False
+                    else:
+                        return self.text_key == "text" and is_conversation(record, self.prompt_key, self.completion_key)
+        return False

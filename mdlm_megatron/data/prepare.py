@@ -1,22 +1,38 @@
-"""`mdlm prepare`: documents to a folder of token shards, with a validation split and the tokenizer."""
+"""`mdlm prepare`: documents or examples to a folder of token shards, with a validation split and the tokenizer."""
 
-import os
+import math
 import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import xxhash
 
 from mdlm_megatron.console import Progress, say
+from mdlm_megatron.data.chat import PLAIN_TEMPLATE, stored_template
 from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.holdout import MIN_FRACTION, Holdout
+from mdlm_megatron.data.inputs import Share, shares
 from mdlm_megatron.data.manifest import Manifest
-from mdlm_megatron.data.tokenizer import Tokenizer, load_tokenizer
+from mdlm_megatron.data.preparation import batches
+from mdlm_megatron.data.preparation.encoder import Encoder, Result
+from mdlm_megatron.data.preparation.merge import merge
+from mdlm_megatron.data.preparation.packing import ROOM
+from mdlm_megatron.data.preparation.workers import in_order
+from mdlm_megatron.data.preparation.workspace import Standing, Workspace
+from mdlm_megatron.data.tokenizer import FOLDER
 from mdlm_megatron.data.tokenizer_setup import store_tokenizer
 from mdlm_megatron.data.writer import SHARD_BYTES, SplitWriter
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.stored import publish
+from mdlm_megatron.textfile import read_text
 
 MAX_SEQ_LEN = 1 << 22
+SURVEYED_BYTES = 1 << 28  # on disk; up to here the input is read once more, first
+SAVE_SECONDS = (1.0, 30.0)  # between saves of the progress: at first, and at most
+_BATCHES_PER_WORKER = 2  # that make starting one worth while
 
 
 def prepare(
@@ -29,50 +45,147 @@ def prepare(
     mask_token: str | None = None,
     eos_token: str | None = None,
     shard_bytes: int = SHARD_BYTES,
-) -> Manifest:
+    workers: int = 1,
+    part: tuple[int, int] = (0, 1),
+    chat_template: Path | None = None,
+    room: float | None = None,
+) -> Manifest | None:
+    """`part` is (which, of how many). The last to finish merges them, and the others return None.
+
+    More than one worker starts processes, which import the caller's main module.
+    """
+    _check(out, seq_len, val_fraction, workers, part, room)
+    files = corpus.files()
+    if not corpus.examples and (chat_template or room is not None):
+        raise UserError("--chat-template and --room are for examples, and this is text; add --examples, or omit them")
+    work = Workspace(out.resolve(), *part)
+    with work.claimed():
+        shutil.rmtree(work.own / FOLDER, ignore_errors=True)
+        store_tokenizer(tokenizer, work.own, mask_token, eos_token)
+        template = None
+        if corpus.examples:
+            template = read_text(chat_template) if chat_template else stored_template(work.own) or PLAIN_TEMPLATE
+        encoder = Encoder(work.own, seq_len, template, ROOM if room is None else room)
+        holdout = _holdout(corpus, files, val_fraction)
+        settings = _settings(corpus, files, encoder, holdout, work.parts) | {"the shard size": shard_bytes}
+        work.agree(settings)
+
+        stem = "shard" if work.parts == 1 else f"shard.{work.part:05}"
+        writers = {
+            name: SplitWriter(
+                work.root / name, encoder.tokenizer, seq_len, shard_bytes, stem=stem, examples=bool(corpus.examples)
+            )
+            for name in (("train", "val") if val_fraction else ("train",))
+        }
+        standing = None
+        if work.part in work.unfinished():
+            standing = _write(corpus, shares(files, *part), holdout, encoder, writers, work, workers)
+        with work.alone():
+            if standing:
+                work.save(standing, writers, done=True)
+            if waiting := work.unfinished():
+                listed = ", ".join(map(str, waiting[:10])) + ", ..." * (len(waiting) > 10)
+                say(f"part {work.part} is done; {out} appears when the last is (not yet done: {listed})")
+                return None
+            work.agree(settings)  # parts that started together could not see each other's
+            return merge(work, corpus, seq_len, val_fraction, template)
+
+
+def _check(out: Path, seq_len: int, fraction: float, workers: int, part: tuple[int, int], room: float | None) -> None:
     if not 1 <= seq_len <= MAX_SEQ_LEN:
         raise UserError(f"--seq-len {seq_len} is not valid; use 1 to {MAX_SEQ_LEN}")
-    if val_fraction and not MIN_FRACTION <= val_fraction < 1:
-        raise UserError(f"--val-fraction {val_fraction} is not valid; use 0, or {MIN_FRACTION} to below 1")
+    if fraction and not MIN_FRACTION <= fraction < 1:
+        raise UserError(f"--val-fraction {fraction} is not valid; use 0, or {MIN_FRACTION} to below 1")
+    if workers < 1:
+        raise UserError(f"--workers {workers} is not valid; use 1 or more")
+    if not 0 <= part[0] < part[1] <= 100_000:
+        raise UserError(f"--part {part[0]}/{part[1]} is not valid; N parts are 0/N to N-1/N, and N is 1 to 100000")
+    if room is not None and not 1 <= room < math.inf:
+        raise UserError(f"--room {room} is not valid; use 1 for no pads, or more")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"--out {out} exists and is not an empty folder; remove it, or choose another")
 
-    out = out.resolve()
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        store_tokenizer(tokenizer, partial, mask_token, eos_token)
-        # This first reading also finds every broken record, before the slow part begins.
-        say("checking the input")
-        holdout = Holdout.plan(corpus, val_fraction)
-        if not holdout.total_bytes:
-            skipped = "".join(f"; skipped {count:,} {what}" for what, count in corpus.skipped.items())
-            raise UserError(f"no text in {', '.join(map(str, corpus.inputs))}{skipped}")
-        manifest = _write(corpus, holdout, partial, load_tokenizer(partial), seq_len, shard_bytes)
-        publish(partial, out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return manifest
+
+def _holdout(corpus: Corpus, files: Sequence[Path], fraction: float) -> Holdout:
+    """The same in every part."""
+    if (stored_bytes := sum(path.stat().st_size for path in files)) > SURVEYED_BYTES:
+        return Holdout.unseen(fraction, stored_bytes)
+    # This first reading also finds the broken records, before the slow part begins.
+    say("checking the input")
+    skipped = corpus.skipped.copy()
+    holdout = Holdout.plan((document for path in files for document in corpus.read(Share(path))), fraction)
+    corpus.skipped = skipped
+    return holdout
+
+
+def _settings(corpus: Corpus, files: Sequence[Path], encoder: Encoder, holdout: Holdout, parts: int) -> dict[str, Any]:
+    """All that decides the shards, by the names that a message gives them."""
+    plan = (holdout.cutoff, sorted(holdout.heavy), holdout.longest)
+    return {
+        "--tokenizer": encoder.tokenizer.info.fingerprint,
+        "--seq-len": encoder.seq_len,
+        "--val-fraction": holdout.fraction,
+        "the number of parts": parts,
+        "the fields read": [corpus.examples, corpus.text_key, corpus.prompt_key, corpus.completion_key],
+        "--room": encoder.room,
+        "the chat template": encoder.template,
+        "the validation split": xxhash.xxh3_64_hexdigest(repr(plan).encode()),
+        # Any change would move the edges between parts.
+        "the input files": xxhash.xxh3_64_hexdigest(b"".join(map(batches.stamp, files))) if parts > 1 else None,
+    }
 
 
 def _write(
-    corpus: Corpus, holdout: Holdout, folder: Path, tokenizer: Tokenizer, seq_len: int, shard_bytes: int
-) -> Manifest:
-    names = ("train", "val") if holdout.fraction else ("train",)
-    writers = {name: SplitWriter(folder / name, tokenizer, seq_len, shard_bytes) for name in names}
-    with Progress("tokenizing", holdout.total_bytes, "B") as progress:
-        for document in corpus:
-            for name, text in holdout.split(document):
-                progress.advance(writers[name].add(text))
-    splits = {name: writer.finish() for name, writer in writers.items()}
-    if not splits["train"].tokens:
-        raise UserError(f"--val-fraction {holdout.fraction} leaves nothing to train on; use a smaller one")
-    if "val" in splits and not splits["val"].tokens:
-        raise UserError(f"--val-fraction {holdout.fraction} holds out no text; use a larger one, or 0 for none")
-    unigram = _unigram(writers["train"].counts, writers["val"].counts) if "val" in splits else None
-    manifest = Manifest(seq_len=seq_len, splits=splits, unigram_nats=unigram)
-    manifest.write(folder)
-    return manifest
+    corpus: Corpus,
+    own: Sequence[Share],
+    holdout: Holdout,
+    encoder: Encoder,
+    writers: dict[str, SplitWriter],
+    work: Workspace,
+    workers: int,
+) -> Standing:
+    standing, total = Standing(), sum(share.path.stat().st_size for share in own)
+    if saved := work.load(work.part):
+        standing, states = saved
+        for name, writer in writers.items():
+            writer.restore(states[name])
+        say(f"resuming from {work.root}, {standing.position / max(total, 1):.0%} done")
+    if work.part:
+        corpus.skipped.clear()  # the first part counts the files that were left out
+    # A batch of examples is packed by itself, so it has to fill many rows.
+    size = batches.BATCH_CHARACTERS * (1 + encoder.seq_len // 8192 if corpus.examples else 1)
+    workers = min(workers, 1 + max(total, holdout.total_bytes // work.parts) // (_BATCHES_PER_WORKER * size))
+    stream = batches.batches(corpus, own, holdout, encoder.tokenizer, size, standing.bookmark)
+    due = _timer()
+    try:
+        with (
+            Progress("tokenizing", total, "B", done=standing.position) as progress,
+            closing(in_order(encoder, stream, workers)) as results,
+        ):
+            for batch, result in results:
+                _take(result, corpus, writers, standing)
+                progress.advance(max(batch.position - standing.position, 0))
+                standing.bookmark, standing.position = batch.end, max(batch.position, standing.position)
+                if batch.end.pieces and next(due):
+                    work.save(standing, writers)
+    except batches.InputChanged as error:
+        raise work.cannot_resume(str(error)) from None
+    for writer in writers.values():
+        writer.flush()
+    return standing
 
 
-def _unigram(train: np.ndarray, val: np.ndarray) -> float:
-    return float(-(val * np.log((train + 1) / (train + 1).sum())).sum() / val.sum())
+def _take(result: Result, corpus: Corpus, writers: dict[str, SplitWriter], standing: Standing) -> None:
+    standing.skipped = dict(Counter(standing.skipped) + result.skipped + Counter(map(corpus.excuse, result.bad)))
+    standing.used_template |= result.used_template
+    for name, encoded in result.splits.items():
+        writers[name].append(encoded)
+
+
+def _timer() -> Iterator[bool]:
+    """Whether it is time to save. The waits double, so a short run loses little and a long one spends little."""
+    wait, last = SAVE_SECONDS[0], time.monotonic()
+    while True:
+        yield (is_due := time.monotonic() - last >= wait)
+        if is_due:
+            wait, last = min(2 * wait, SAVE_SECONDS[1]), time.monotonic()

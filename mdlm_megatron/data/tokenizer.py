@@ -1,6 +1,7 @@
 """The tokenizer that is stored with prepared data and with each checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -14,6 +15,7 @@ FOLDER = "tokenizer"
 
 _PIECE = 1 << 18  # characters; a tokenizer needs some 100 bytes per token of what it is given at once
 _WINDOW = 256
+_LONGEST_PIECE = 8  # times _PIECE
 
 
 class TokenizerInfo(Stored):
@@ -34,13 +36,16 @@ class Tokenizer(Protocol):
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Adds no token of its own. Text that spells the mask or end-of-text token stays text."""
 
+    def encode_joined(self, texts: Sequence[str], ends: Sequence[bool]) -> np.ndarray:
+        """One after the other, with the end-of-text token after each text that ends a document."""
+
     def encode_inside(self, text: str) -> np.ndarray:
         """For a stretch that follows other text: without the space that some tokenizers put before a text."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def pieces(self, text: str) -> Iterator[str]:
-        """Cuts a long text only where that leaves its tokens as they are."""
+        """Cuts a long text only where that leaves its tokens as they are, unless 2M characters have no such place."""
 
 
 class ByteTokenizer:
@@ -50,6 +55,12 @@ class ByteTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
+
+    def encode_joined(self, texts: Sequence[str], ends: Sequence[bool]) -> np.ndarray:
+        # UTF-8 never has the byte 255.
+        data = b"".join(text.encode() + b"\xff" * end for text, end in zip(texts, ends, strict=True))
+        ids = np.frombuffer(data, np.uint8).astype(np.int64)
+        return ids + (ids == 255)
 
     def encode_inside(self, text: str) -> np.ndarray:
         return self.encode([text])[0]
@@ -63,11 +74,30 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, backend: Any, info: TokenizerInfo) -> None:
+    """Text never gives the mask token, the end-of-text token, or one of `reserved`."""
+
+    def __init__(self, backend: Any, info: TokenizerInfo, reserved: Collection[int] = ()) -> None:
         self.info, self._backend = info, plain(backend)
+        markers = [info.vocabulary.mask_id, info.vocabulary.eos_id, *reserved]
+        self._is_marker = np.zeros(max(markers) + 2, bool)  # the last entry stands for all higher ids
+        self._is_marker[markers] = True
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self._without_markers(np.array(ids, np.int64)) for ids in self._ids(texts)]
+
+    def encode_joined(self, texts: Sequence[str], ends: Sequence[bool]) -> np.ndarray:
+        joined, end_places = array("I"), []
+        for ids, end in zip(self._ids(texts), ends, strict=True):
+            joined.fromlist(ids)
+            end_places += [len(joined)] * end
+        tokens, eos = np.asarray(joined, np.int64), self.info.vocabulary.eos_id
+        if self._is_marker.take(tokens, mode="clip").any():
+            parts = zip(self.encode(texts), ends, strict=True)
+            return np.concatenate([np.append(ids, eos) if end else ids for ids, end in parts])
+        return np.insert(tokens, end_places, eos)
 
     def encode_inside(self, text: str) -> np.ndarray:
         anchor, lone_word, word_after, alone, after = self.encode(["\n", "a", "\na", text, f"\n{text}"])
@@ -80,7 +110,8 @@ class HuggingFaceTokenizer:
     def pieces(self, text: str) -> Iterator[str]:
         start = 0
         for near in range(_PIECE, len(text) - _PIECE // 2, _PIECE):
-            if cut := self._cut_near(text, near):
+            forced = (near, near) if near - start >= _LONGEST_PIECE * _PIECE else None
+            if cut := self._cut_near(text, near) or forced:
                 yield text[start : cut[0]]
                 start = cut[1]
         yield text[start:]
@@ -101,15 +132,14 @@ class HuggingFaceTokenizer:
 
     def _without_markers(self, ids: np.ndarray) -> np.ndarray:
         """A marker that is also an ordinary entry, as in Unigram models, is spelled out letter by letter."""
-        markers = (self.info.vocabulary.mask_id, self.info.vocabulary.eos_id)
-        found = np.flatnonzero((ids == markers[0]) | (ids == markers[1]))
+        found = np.flatnonzero(self._is_marker.take(ids, mode="clip"))
         if not len(found):
             return ids
         parts = np.split(ids, found)
         for index, part in enumerate(parts[1:], 1):
             spelling = self.decode(part[:1].tolist())
             letters = [token for letter in self._ids(list(spelling)) for token in letter]
-            if any(token in markers for token in letters):
+            if self._is_marker.take(np.array(letters, np.int64), mode="clip").any():
                 raise UserError(
                     f"the text contains {spelling!r}, which is the mask or end-of-text token and has no other "
                     "spelling; name an unused one with --mask-token or --eos-token"

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.holdout import Holdout
 from mdlm_megatron.data.manifest import Manifest
 from mdlm_megatron.data.prepare import prepare
+from mdlm_megatron.errors import UserError
+from tests.data.formats import PACKED, SAVED, every_file
 
 TEXTS = ["naïve 漢字", "one\u2028line\nand another", "<|mask|> and <|endoftext|>"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -48,18 +51,6 @@ def run(tmp_path):
     return prepare_file
 
 
-SAVED = {
-    "clean": str.encode,
-    "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "cr": lambda text: text.replace("\n", "\r").encode(),
-    "final-blank-lines": lambda text: f"{text}\n  \n".encode(),
-    "no-final-newline": lambda text: text[:-1].encode(),
-}
-
-
 @pytest.mark.parametrize("how", SAVED)
 @pytest.mark.parametrize(
     ("name", "content", "texts"), [("a.txt", TEXT, [TEXT]), ("A.JSONL", JSONL, TEXTS)], ids=["text", "jsonl"]
@@ -67,6 +58,56 @@ SAVED = {
 def test_however_a_file_was_saved_it_gives_the_same_tokens(run, tmp_path, how, name, content, texts):
     assert run(name, SAVED[how](content)) == 0
     assert stored(tmp_path / "out") == expected(texts)
+
+
+def test_every_format_and_compression_gives_the_same_tokens(run, tmp_path):
+    files = [*every_file([{"id": "1", " Text": text} for text in TEXTS])][::7]
+    for name, content, texts in [
+        *((*file, TEXTS) for file in files),
+        *((f"a.TXT{suffix}", pack(TEXT.encode()), [TEXT]) for suffix, pack in PACKED.items()),
+    ]:
+        assert run(name, content) == 0
+        assert stored(tmp_path / "out") == expected(texts), name
+        shutil.rmtree(tmp_path / "out")
+
+
+def test_a_pattern_is_read_in_name_order(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("b.txt", "sub/c.txt", "a.txt", "d.md", "[x].md"):
+        (tmp_path / name).write_text(name + "\n")
+    assert list(Corpus([tmp_path / "**/*.txt", tmp_path / "[x].md"])) == [
+        "a.txt\n",
+        "b.txt\n",
+        "sub/c.txt\n",
+        "[x].md\n",
+    ]
+    with pytest.raises(UserError, match="no file matches"):
+        list(Corpus([tmp_path / "*.csv"]))
+
+
+def test_bad_records_are_skipped_on_request_and_counted(run, tmp_path, capsys):
+    bad = b'{cut\n{"text": "caf\xe9"}\n{"body": "x"}\n{"text": 1}\n{"text": \n'
+    assert run("a.jsonl", bad + JSONL.encode(), "--skip-bad-records") == 0
+    assert stored(tmp_path / "out") == expected(TEXTS)
+    printed = capsys.readouterr()
+    assert printed.out.splitlines()[1:] == [
+        "skipped: 2 bad records (bad JSON)",
+        "skipped: 1 bad records (bytes that are not text)",
+        "skipped: 1 bad records (a missing field)",
+        "skipped: 1 bad records (no text in the field)",
+    ]
+    assert "a.jsonl, line 2: byte 0xe9" in printed.err
+
+
+@pytest.mark.parametrize(("size", "kind"), [(256, "uint8"), (257, "uint16"), (65_536, "uint16"), (65_537, "uint32")])
+def test_ids_are_stored_in_the_narrowest_type(run, tmp_path, size, kind):
+    import tokenizers
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(size - 2)}, "w0"))
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert run("a.jsonl", '{"text": "w7"}', "--tokenizer", str(tmp_path / "tokenizer.json")) == 0
+    [sample] = LocalDataset(str(tmp_path / "out" / "train"))
+    assert (sample["tokens"].dtype, sample["tokens"].tolist()) == (kind, [7, size - 2])
 
 
 def test_blank_lines_and_empty_texts_are_skipped_and_counted(run, tmp_path, capsys):
@@ -102,12 +143,23 @@ def test_a_folder_is_read_in_order_and_each_file_once(tmp_path):
         ("a.txt", "text".encode("utf-16-le"), [], "UTF-16 with no byte-order mark"),
         ("a.txt", "text".encode("utf-16")[:-1], [], "broken UTF-16"),
         ("a.txt", "", [], "no text in"),
-        ("a.csv", "text\nhello\n", [], ".csv files are not read"),
+        ("a.tar.gz", "text\nhello\n", [], ".tar files are not read"),
+        (
+            "a.csv",
+            "id;body\n1;x\n",
+            [],
+            "a.csv, line 2: no field 'text'; choose one with --text-key (fields: 'id', 'body')",
+        ),
+        ("a.jsonl.gz", PACKED[".gz"](JSONL.encode())[:-9], ["--skip-bad-records"], "the archive is cut off"),
+        ("a.txt", TEXT, ["--part", "2/2"], "--part 2/2"),
+        ("a.txt", TEXT, ["--workers", "0"], "--workers 0"),
+        ("a.txt", TEXT, ["--room", "2"], "are for examples"),
         ("a.txt", TEXT, ["--seq-len", "0"], "--seq-len 0"),
         ("a.txt", TEXT, ["--val-fraction", "10"], "--val-fraction 10"),
         ("a.txt", TEXT, ["--val-fraction", "0.001"], "holds out no text"),
         ("a.txt", TEXT, ["--tokenizer", "./nowhere"], "./nowhere does not exist"),
     ],
+    ids=lambda value: str(value)[:24] if isinstance(value, str) else "",
 )
 def test_bad_input_is_named_and_leaves_nothing(run, tmp_path, capsys, name, content, options, message):
     assert run(name, content, *options) == 2

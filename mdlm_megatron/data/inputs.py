@@ -1,0 +1,92 @@
+"""From files, folders and patterns to a list of files, and each part's share of it."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mdlm_megatron.compression import content_suffix, open_file
+from mdlm_megatron.data import records
+from mdlm_megatron.errors import UserError
+
+_TEXT = (".txt", ".text", ".md", ".rst")
+# Reading these as plain text would train on their syntax without a word.
+_OTHER = (".arrow", ".zip", ".tar", ".tgz", ".7z", ".pdf", ".docx", ".xlsx", ".xls", ".warc", ".wet")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The records from `start` to `stop` of a file. A text file is one record."""
+
+    path: Path
+    start: int = 0
+    stop: int | None = None
+
+
+def holds_records(path: Path) -> bool:
+    return content_suffix(path) in records.SUFFIXES
+
+
+def find_files(inputs: Sequence[Path], skipped: Counter[str]) -> list[Path]:
+    """In the order given, and by name within a folder or a pattern."""
+    files: dict[Path, Path] = {}
+    for given in (match for pattern in inputs for match in _matches(pattern)):
+        if not (given.is_file() or given.is_dir()):
+            why = "is a pipe or device, and input is read twice" if given.exists() else "does not exist"
+            raise UserError(f"{given} {why}; give files, folders or patterns such as 'corpus/**/*.jsonl'")
+        if given.is_file() and (suffix := content_suffix(given)) in _OTHER:
+            raise UserError(f"{given}: {suffix} files are not read; unpack it, or convert it to text or JSON Lines")
+        for path in _below(given, skipped) if given.is_dir() else [given]:
+            if (real := path.resolve()) in files:
+                skipped["files named twice"] += 1
+            files.setdefault(real, path)
+    return list(files.values())
+
+
+def _matches(given: Path) -> list[Path]:
+    if os.path.lexists(given) or not any(sign in str(given) for sign in "*?["):
+        return [given]
+    if not (found := sorted(map(Path, glob.glob(os.path.expanduser(given), recursive=True)))):
+        raise UserError(f"no file matches {given}")
+    return found
+
+
+def _below(folder: Path, skipped: Counter[str], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    above |= {folder.resolve(), *folder.resolve().parents}
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") and path.name.endswith(".partial"):
+            continue  # not counted, since it may be this very run's
+        if path.name.startswith(".") or (path / "dataset.json").is_file():
+            skipped["hidden files and prepared datasets"] += 1
+        elif path.is_dir():
+            if path.resolve() not in above:  # a link back up
+                yield from _below(path, skipped, above)
+        elif holds_records(path) or content_suffix(path) in _TEXT:
+            yield path
+        else:
+            skipped[f"files of type '{content_suffix(path) or path.suffix}'"] += 1
+
+
+def shares(files: Sequence[Path], part: int, parts: int) -> list[Share]:
+    """The parts' shares, end to end, are all the files. Each is about as many bytes on disk."""
+    sizes = [max(path.stat().st_size, 1) for path in files]
+    low, high = (sum(sizes) * edge // parts for edge in (part, part + 1))
+    found = []
+    for path, size in zip(files, sizes, strict=True):
+        if low <= 0 and size <= high:
+            found.append(Share(path))
+        elif low < size and high > 0:
+            count = _count(path)
+            start, stop = (-(-min(max(edge, 0), size) * count // size) for edge in (low, high))
+            found += [Share(path, start, stop)] * (start < stop)
+        low, high = low - size, high - size
+    return found
+
+
+def _count(path: Path) -> int:
+    if not holds_records(path):
+        return 1
+    with open_file(path) as raw:
+        return sum(1 for _ in records.scan_records(raw))

@@ -1,0 +1,129 @@
+"""Turns a batch into tokens: the work that is spread over the cores."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from mdlm_megatron.data.chat import Chat
+from mdlm_megatron.data.preparation.batches import Batch, Piece
+from mdlm_megatron.data.preparation.packing import Example, draw_pads, pack
+from mdlm_megatron.data.tokenizer import Tokenizer, load_tokenizer
+from mdlm_megatron.data.writer import Encoded, token_type
+from mdlm_megatron.textfile import BadRecord
+
+_MOST_CHARACTERS_PER_TOKEN = 256  # lets a far too long example be skipped without tokenizing it
+
+
+@dataclass
+class Result:
+    splits: dict[str, Encoded] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)
+    bad: list[BadRecord] = field(default_factory=list)
+    used_template: bool = False
+
+
+@dataclass
+class Encoder:
+    """A function of the batch alone. `template` is None for plain text."""
+
+    owner: Path
+    seq_len: int
+    template: str | None
+    room: float
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.owner)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer, self.template or "", self.owner)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Encoder, (self.owner, self.seq_len, self.template, self.room)
+
+    def __call__(self, batch: Batch) -> Result:
+        result = Result()
+        for split in ("train", "val"):
+            if not (pieces := [piece for piece in batch.pieces if piece.split == split]):
+                continue
+            if self.template is None:
+                result.splits[split] = self._text(pieces)
+            elif examples := [example for piece in pieces for example in self._fitting(piece, result)]:
+                seed = xxhash.xxh3_64_intdigest("".join(piece.text for piece in pieces).encode())
+                # Validation has no pads: they are easy, and would flatter the bound.
+                result.splits[split] = self._packed(examples, self.room if split == "train" else 1, seed)
+        return result
+
+    def _text(self, pieces: Sequence[Piece]) -> Encoded:
+        ends = [piece.size > 0 for piece in pieces]
+        tokens = self.tokenizer.encode_joined([piece.text for piece in pieces], ends)
+        totals = {"documents": sum(ends), "text_bytes": sum(piece.size for piece in pieces)}
+        return Encoded(tokens.astype(token_type(self.tokenizer)), totals)
+
+    def _packed(self, examples: Sequence[Example], room: float, seed: int) -> Encoded:
+        pads, dtype = draw_pads(examples, room, self.seq_len, seed), token_type(self.tokenizer)
+        totals = {
+            "documents": len(examples),
+            "text_bytes": sum(example.text_bytes for example in examples),
+            "given": sum(len(example.given) for example in examples),
+            "pads": int(pads.sum()),
+        }
+        answers = np.concatenate([example.answer for example in examples]).astype(dtype)
+        return Encoded(answers, totals, pack(examples, pads, self.seq_len, dtype))
+
+    def _fitting(self, piece: Piece, result: Result) -> list[Example]:
+        """A long example is skipped, not cut: without its end it would teach not to stop."""
+        fields, eos, found = json.loads(piece.text), self.tokenizer.info.vocabulary.eos_id, []
+        result.used_template |= "messages" in fields
+        skipped: Counter[str] = Counter()
+        try:
+            for example in self._turns(fields, piece.place) if "messages" in fields else self._pair(**fields):
+                if isinstance(example, str):
+                    skipped[example] += 1
+                    continue
+                given, answer, size = example
+                answer = answer if eos in answer[-1:] else np.append(answer, eos)
+                if len(given) + len(answer) > self.seq_len:
+                    skipped[self._too_long] += 1
+                elif len(answer) == 1 or not size:
+                    skipped["examples with no answer"] += 1
+                else:
+                    found.append(Example(given, answer, size))
+        except BadRecord as error:
+            result.bad.append(error)
+            return []
+        result.skipped += skipped
+        return found
+
+    @property
+    def _too_long(self) -> str:
+        return f"examples of more than {self.seq_len:,} tokens"
+
+    def _pair(self, prompt: str, completion: str) -> Iterator[tuple[np.ndarray, np.ndarray, int] | str]:
+        if len(prompt) + len(completion) > self.seq_len * _MOST_CHARACTERS_PER_TOKEN:
+            yield self._too_long
+            return
+        # The prompt has the tokens that it will have alone, when it is sampled from.
+        given, both = self.tokenizer.encode([prompt, prompt + completion])
+        joins = np.array_equal(both[: len(given)], given)
+        answer = both[len(given) :] if joins else self.tokenizer.encode_inside(completion)
+        yield given, answer, len(completion.encode())
+
+    def _turns(self, fields: dict, place: str) -> Iterator[tuple[np.ndarray, np.ndarray, int] | str]:
+        messages, full = fields["messages"], False
+        characters = np.cumsum([len(message["content"]) for message in messages])
+        for turn in fields["answers"]:
+            if not turn:
+                yield "answers with nothing before them"
+            elif full or characters[turn] > self.seq_len * _MOST_CHARACTERS_PER_TOKEN:
+                yield self._too_long
+            else:
+                yield (example := self.chat.example(messages[: turn + 1], fields["tools"], place))
+                full = len(example[0]) > 2 * self.seq_len  # a history may shrink, where reasoning is dropped

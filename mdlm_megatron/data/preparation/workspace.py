@@ -1,0 +1,128 @@
+"""The hidden folder beside `--out` in which parts write their shards and save their progress."""
+
+import fcntl
+import json
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from mdlm_megatron.data.preparation.batches import Bookmark
+from mdlm_megatron.data.writer import SplitWriter
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.stored import publish, why_not_writable, write_atomically
+
+_PARTS, _SETTINGS, _SAVED, _DONE = "parts", "settings.json", "saved.npz", "done.npz"
+
+
+class Standing(BaseModel):
+    """How far a part is. `skipped` is what the workers left out; the bookmark has what the reader did."""
+
+    bookmark: Bookmark = Bookmark()
+    position: int = 0
+    skipped: dict[str, int] = {}
+    used_template: bool = False
+
+
+Saved = tuple[Standing, dict[str, dict[str, Any]]]  # with each split's writer
+
+
+class Workspace:
+    """It has the layout of the dataset, and becomes the dataset by being renamed."""
+
+    def __init__(self, out: Path, part: int, parts: int) -> None:
+        self.out, self.part, self.parts = out, part, parts
+        self.root = out.with_name(f".{out.name}.partial")
+        self.own = self._folder(part)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """A failure leaves what can be resumed, and nothing else."""
+        if why := why_not_writable(self.root):
+            raise UserError(f"--out {self.out} can't be written, since {why}; choose another")
+        self.own.mkdir(parents=True, exist_ok=True)
+        with _locked(self.own / "lock", f"another `mdlm prepare` is writing {self.out}; wait for it, or end it"):
+            if self.parts == 1:  # it was killed while merging; resuming checks that the input is the same
+                (self.own / _DONE).unlink(missing_ok=True)
+            try:
+                yield
+            except BaseException:
+                if not any((self.own / name).exists() for name in (_SAVED, _DONE)):
+                    shutil.rmtree(self.own, ignore_errors=True)
+                    if self.parts == 1 and not any(self.root.glob(f"{_PARTS}/*-of-*")):
+                        self.discard()
+                raise
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """So that just one part finds itself the last."""
+        with _locked(self.root / _PARTS / "lock"):
+            yield
+
+    def agree(self, settings: Mapping[str, Any]) -> None:
+        """Refuses to add to work that was done under other settings."""
+        for path in sorted(self.root.glob(f"{_PARTS}/*/{_SETTINGS}")):
+            if path.parent == self.own and not any(self.own.glob("*.npz")):
+                continue
+            try:
+                theirs = json.loads(path.read_bytes())
+            except FileNotFoundError:  # that part has just failed
+                continue
+            if differ := [name for name, value in settings.items() if theirs.get(name) != value]:
+                raise self.cannot_resume(f"it differs in {', '.join(differ)}")
+        write_atomically(self.own / _SETTINGS, json.dumps(settings))
+
+    def cannot_resume(self, why: str) -> UserError:
+        return UserError(
+            f"{self.root} holds an unfinished run, but {why}; undo that, or remove the folder to start anew"
+        )
+
+    def save(self, standing: Standing, writers: Mapping[str, SplitWriter], done: bool = False) -> None:
+        arrays = {f"{split}/{key}": value for split, w in writers.items() for key, value in w.state().items()}
+        with open(partial := self.own / "partial", "wb") as file:
+            np.savez(file, standing=np.bytes_(standing.model_dump_json().encode()), **arrays)
+        publish(partial, self.own / (_DONE if done else _SAVED))
+
+    def load(self, part: int) -> Saved | None:
+        paths = [path for name in (_DONE, _SAVED) if (path := self._folder(part) / name).exists()]
+        if not paths:
+            return None
+        splits: dict[str, dict[str, Any]] = {}
+        try:
+            with np.load(paths[0], allow_pickle=False) as arrays:
+                for split, key in (name.split("/") for name in arrays if "/" in name):
+                    splits.setdefault(split, {})[key] = arrays[f"{split}/{key}"]
+                return Standing.model_validate_json(arrays["standing"].item()), splits
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise self.cannot_resume(f"{paths[0]} is damaged") from None
+
+    def unfinished(self) -> list[int]:
+        return [part for part in range(self.parts) if not (self._folder(part) / _DONE).exists()]
+
+    def publish(self) -> None:
+        publish(self.root, self.out)
+        shutil.rmtree(self.out / _PARTS, ignore_errors=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def _folder(self, part: int) -> Path:
+        return self.root / _PARTS / f"{part:05}-of-{self.parts:05}"
+
+
+@contextmanager
+def _locked(path: Path, busy: str = "") -> Iterator[None]:
+    """Waits for the lock, unless there is a `busy` message to stop with."""
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+        except BlockingIOError:
+            raise UserError(busy) from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+        yield
