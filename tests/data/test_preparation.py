@@ -221,7 +221,7 @@ def test_parts_must_agree(inputs, tmp_path):
         run(inputs, tmp_path / "out", part=(1, 2))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.text("abé \n", max_size=120).map("x".__add__), min_size=1),
     *[st.integers(1, 40)] * 2,

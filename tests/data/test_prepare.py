@@ -61,14 +61,15 @@ def test_however_a_file_was_saved_it_gives_the_same_tokens(run, tmp_path, how, n
 
 
 def test_every_format_and_compression_gives_the_same_tokens(run, tmp_path):
-    files = [*every_file([{"id": "1", " Text": text} for text in TEXTS])][::7]
-    for name, content, texts in [
-        *((*file, TEXTS) for file in files),
-        *((f"a.TXT{suffix}", pack(TEXT.encode()), [TEXT]) for suffix, pack in PACKED.items()),
-    ]:
-        assert run(name, content) == 0
-        assert stored(tmp_path / "out") == expected(texts), name
-        shutil.rmtree(tmp_path / "out")
+    files = [(*file, TEXTS) for file in every_file([{"id": "1", " Text": text} for text in TEXTS])]
+    files += [(f"a.TXT{suffix}", pack(TEXT.encode()), [TEXT]) for suffix, pack in PACKED.items()]
+    for number, (name, content, texts) in enumerate(files):
+        (tmp_path / name).write_bytes(content)
+        assert list(Corpus([tmp_path / name])) == texts, name
+        if number % 59 == 0:
+            assert run(name, content) == 0
+            assert stored(tmp_path / "out") == expected(texts), name
+            shutil.rmtree(tmp_path / "out")
 
 
 def test_a_pattern_is_read_in_name_order(tmp_path):
