@@ -8,6 +8,16 @@ class UserError(ValueError):
     """A mistake in settings or input. The message names the cause and what would work."""
 
 
+class NewerFormat(UserError):
+    """A file that a later release wrote. It is not damaged."""
+
+
+class Stopped(Exception):
+    """A run has saved and left because a signal asked it to."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again
+
+
 class RunError(RuntimeError):
     """A valid job that could not go on: a rank died, or the loss is no longer finite."""
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import NewerFormat, UserError
 
 
 class Stored(BaseModel):
@@ -32,7 +32,7 @@ class Stored(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: {error!r}") from None
         if newer:
-            raise UserError(
+            raise NewerFormat(
                 f"{path} has format version {fields['format_version']}, but this release reads up to "
                 f"{cls.VERSION}; upgrade mdlm-megatron"
             )
@@ -51,8 +51,12 @@ def why_not_writable(folder: Path) -> str:
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
-    publish(partial, path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        publish(partial, path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def publish(partial: Path, final: Path) -> None:

@@ -7,6 +7,8 @@ import pytest
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it

@@ -22,9 +22,12 @@ def _values(schema: dict[str, Any]) -> Iterator[str]:
         if "enum" in option or "const" in option:
             yield from (f"`{value}`" for value in option.get("enum") or [option["const"]])
         elif option["type"] != "null":
-            yield {"string": "path", "boolean": "`true`, `false`", "array": "list", "object": "mapping"}.get(
-                option["type"], option["type"]
-            )
+            yield {
+                "string": "path" if "minLength" in option else "text",
+                "boolean": "`true`, `false`",
+                "array": "list",
+                "object": "mapping",
+            }.get(option["type"], option["type"])
 
 
 def reference() -> str:

@@ -1,54 +1,134 @@
 """Finds checkpoints and reads what they say about themselves, with no torch and no pickle."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pydantic import BaseModel
+
+from mdlm_megatron.checkpoint.checksums import Checksums
 from mdlm_megatron.config.schema import Config
+from mdlm_megatron.console import say
+from mdlm_megatron.data.origin import DataOrigin
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import NewerFormat, UserError
+from mdlm_megatron.parallel.job import outer_member
 from mdlm_megatron.stored import Stored
 from mdlm_megatron.vocabulary import Vocabulary
 
 _NAME = re.compile(r"step-(\d+)")
 
 
+class Updates(BaseModel, frozen=True):
+    """What became of a run's updates so far."""
+
+    applied: int = 0
+    non_finite: int = 0
+    spikes: int = 0
+    recent_norms: tuple[float, ...] = ()
+
+
 class CheckpointInfo(Stored):
     FILE = "checkpoint.json"
+    VERSION = 2
 
     step: int
     config: Config  # as resolved: its architecture and length are explicit
     data_digest: str
+    # Version 1 has none of these.
+    data_origin: DataOrigin | None = None
+    updates: Updates | None = None
+    has_checksums: bool = False
 
 
 def step_folder(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:08d}"
 
 
+def step_folders(run_dir: Path) -> dict[int, Path]:
+    """Newest first. A save gets its name by a rename when it is complete, so an interrupted one is never found."""
+    folder = step_folder(run_dir, 0).parent
+    paths = folder.iterdir() if folder.is_dir() else ()
+    steps = {int(match[1]): path for path in paths if (match := _NAME.fullmatch(path.name))}
+    return dict(sorted(steps.items(), reverse=True))
+
+
+def damage(folder: Path, share: slice = slice(0)) -> str:
+    """Empty for a whole checkpoint. Checks the size of every file, and the content of `share` of them."""
+    listed = (folder / Checksums.FILE).exists()
+    try:
+        if not CheckpointInfo.read(folder).has_checksums and not listed:
+            return ""
+    except NewerFormat:
+        raise
+    except UserError as error:
+        if not listed:
+            return str(error)
+    try:
+        checksums = Checksums.read(folder)
+    except UserError as error:
+        return str(error)
+    names = sorted(checksums.files)
+    # Thousands of ranks must not each ask a shared file system about thousands of files.
+    sized = names[share] if share.step else names
+    return checksums.damage(folder, sized, read=False) or checksums.damage(folder, [CheckpointInfo.FILE, *names[share]])
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    """`passed_over` are the damaged checkpoints after it in its run, each with what is wrong."""
+
     path: Path
     info: CheckpointInfo
+    passed_over: tuple[tuple[Path, str], ...] = ()
 
     @property
     def vocabulary(self) -> Vocabulary:
         return TokenizerInfo.read(self.path / FOLDER).vocabulary
 
     @classmethod
-    def newest(cls, run_dir: Path) -> Self | None:
-        """A save gets its name by a rename when it is complete, so an interrupted one is never found."""
-        folder = step_folder(run_dir, 0).parent
-        paths = folder.iterdir() if folder.is_dir() else ()
-        steps = {int(match[1]): path for path in paths if (match := _NAME.fullmatch(path.name))}
-        return cls(steps[max(steps)], CheckpointInfo.read(steps[max(steps)])) if steps else None
+    def newest(cls, run_dir: Path, check: Callable[[Path], str] = damage) -> Self | None:
+        """The newest in which `check` finds no damage. A run that has only damaged ones is not a new run."""
+        damaged: list[tuple[Path, str]] = []
+        for folder in step_folders(run_dir).values():
+            if not (why := check(folder)):
+                return cls(folder, CheckpointInfo.read(folder), tuple(damaged))
+            damaged.append((folder, why))
+        if damaged:
+            causes = "; ".join(why for _, why in damaged)
+            raise UserError(f"every checkpoint in {run_dir} is damaged: {causes}. Restore one, or move them away")
+        return None
 
     @classmethod
-    def find(cls, path: Path, setting: str = "") -> Self:
-        """`path` is one checkpoint, or a run directory."""
-        if (path / CheckpointInfo.FILE).is_file():
+    def find(cls, path: Path, setting: str = "", verify: bool = True) -> Self:
+        """`path` is one checkpoint, or a run directory. Without `verify`, only the sizes of its files are checked."""
+        member = outer_member() if verify else None
+        if member:
+            # Each rank reads a share of the files. They can't agree on another checkpoint before they connect.
+            found = cls.find(path, setting, verify=False)
+            return found._unless(damage(found.path, slice(member.rank, None, member.size)))
+
+        def check(folder: Path) -> str:
+            return damage(folder, slice(None) if verify else slice(0))
+
+        if (path / CheckpointInfo.FILE).is_file() or (path / Checksums.FILE).is_file():
+            if why := check(path):
+                raise _damaged(path, why)
             return cls(path, CheckpointInfo.read(path))
-        if newest := cls.newest(path):
+        if newest := cls.newest(path, check):
+            for _, why in newest.passed_over:
+                say(f"warning: {why}; using {newest.path}")
             return newest
         why = "holds no checkpoint" if path.is_dir() else "is not a folder"
         raise UserError(f"{setting}{path} {why}; use a run directory, or one of its checkpoints/step-* folders")
+
+    def _unless(self, why: str) -> Self:
+        if why:
+            raise _damaged(self.path, why)
+        return self
+
+
+def _damaged(path: Path, why: str) -> UserError:
+    return UserError(f"the checkpoint {path} is damaged: {why}; restore it, or name an earlier one")

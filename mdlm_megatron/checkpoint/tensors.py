@@ -9,10 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from megatron.core import dist_checkpointing
+import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistLoadShardedStrategy,
+    _replace_state_dict_keys_with_sharded_keys,
+    mcore_to_pyt_state_dict,
+)
 from torch import Tensor
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint import CheckpointException
 
 from mdlm_megatron.checkpoint.index import saved_shapes as saved_shapes
@@ -54,12 +60,22 @@ def _sharded(held: Iterable[Held]) -> dict[str, ShardedTensor]:
     return {str(index): box for index, box in enumerate(boxes)}
 
 
-def save_tensors(held: Iterable[Held], folder: Path) -> None:
-    """A collective. Torch refuses boxes that overlap or leave a gap."""
+def save_tensors(held: Iterable[Held], folder: Path, group: dist.ProcessGroup | None = None) -> None:
+    """A collective. Torch refuses boxes that overlap or leave a gap.
+
+    These are the steps of Megatron's own `save`, which can't be given a group.
+    """
+    by_name, _, _ = _replace_state_dict_keys_with_sharded_keys(_sharded(held), keep_only_main_replica=True)
     try:
-        dist_checkpointing.save(_sharded(held), str(folder), validate_access_integrity=False)
+        checkpoint.save(
+            mcore_to_pyt_state_dict(by_name),
+            # Copying ahead would put the writer's work on training's CUDA stream.
+            storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            process_group=group,
+        )
     except CheckpointException as error:  # not an Exception, and raised on every rank
-        raise RunError(f"cannot write {folder}; earlier checkpoints are whole. {_cause(error)}") from None
+        raise RunError(_cause(error)) from None
 
 
 @torch.no_grad()
@@ -77,5 +93,8 @@ def load_tensors(held: Iterable[Held], folder: Path) -> None:
 
 
 def _cause(error: CheckpointException) -> str:
-    cause, _ = next(iter(error.failures.values()))
-    return f"{type(cause).__name__}: {cause}".splitlines()[0]
+    rank, (cause, _) = next(iter(error.failures.items()))
+    # Torch's archive writer hides a failed write, such as a full disk's, behind an error of its own.
+    while not isinstance(cause, OSError) and cause.__context__:
+        cause = cause.__context__
+    return f"rank {rank}: {type(cause).__name__}: {cause}".splitlines()[0]

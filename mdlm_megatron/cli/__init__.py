@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
-from mdlm_megatron.errors import RunError, UserError
+from mdlm_megatron.errors import RunError, Stopped, UserError
+from mdlm_megatron.parallel.job import is_lead
 
 _ORDER = (
     "prepare",
@@ -51,6 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _fail(141)
+    except Stopped as stop:
+        if is_lead():
+            print(f"mdlm: {stop}", file=sys.stderr)
+        return stop.STATUS
     except (UserError, RunError, OSError) as error:
         print(f"mdlm: {error}", file=sys.stderr)
         return _fail(1 if isinstance(error, RunError) else 2)

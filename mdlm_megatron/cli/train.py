@@ -9,10 +9,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from mdlm_megatron.config.files import load_config
-    from mdlm_megatron.parallel.job import is_lead
-    from mdlm_megatron.training.start import train
+    from mdlm_megatron.parallel.signals import stop_requests
 
-    checkpoint = train(load_config(arguments.config, arguments.overrides))
+    with stop_requests(then_ignore=True):  # before the slow imports, or an early signal would kill this rank
+        from mdlm_megatron.config.files import load_config
+        from mdlm_megatron.parallel.job import is_lead
+        from mdlm_megatron.training.start import train
+
+        checkpoint = train(load_config(arguments.config, arguments.overrides))
     if is_lead():
         print(checkpoint)

@@ -26,6 +26,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _one_or_several(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class RunConfig(Section):
     dir: PathText
     """Where metrics, checkpoints and the resolved config go. A run resumes from here by itself."""
@@ -33,6 +37,19 @@ class RunConfig(Section):
     """Decides the initial weights, the order of the data and the noise."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU where there is one."""
+    branch_from: PathText | None = None
+    """A checkpoint to go on from, with its step, optimizer state and place in the data. The data may be other."""
+    skip_steps: Count = 0
+    """With `branch_from`: leaves out the data of this many steps after it."""
+    roll_back: bool = False
+    """With `branch_from`: sets aside the checkpoints in `dir` that the branch does not continue."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key in ("skip_steps", "roll_back"):
+            if getattr(self, key) and not self.branch_from:
+                raise ValueError(f"run.{key} has no meaning alone; add run.branch_from=CHECKPOINT, or leave it out")
+        return self
 
 
 class ObjectiveConfig(Section):
@@ -122,8 +139,20 @@ class OptimizerConfig(Section):
     """Linear warm-up; at most half of `train.steps`."""
     decay_share: Share = 0.2
     """For `wsd`: the share of the steps that decay."""
+    decay_steps: PositiveInt | None = None
+    """For `wsd`: their number, in place of the share."""
     final_lr_share: Share = 0.1
     """The last step's learning rate, as a share of `lr`."""
+    max_non_finite: PositiveInt = 3
+    """An update whose loss or gradient is not finite is skipped. This many in a row stop the run."""
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Skips an update whose gradient norm is this many times the median of the last 32."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.decay_steps and self.schedule != "wsd":
+            raise ValueError("optimizer.decay_steps has no meaning for a cosine; use optimizer.schedule=wsd")
+        return self
 
 
 class ParallelConfig(Section):
@@ -141,8 +170,8 @@ class ParallelConfig(Section):
     """Overlaps DP's gradient reduction and parameter gather with computation."""
     bucket_size: PositiveInt | None = None
     """Parameters per overlapped DP message. Default: Megatron's."""
-    timeout_minutes: PositiveInt = 30
-    """How long a collective waits for the other ranks."""
+    timeout_minutes: PositiveFloat = 30
+    """A job that makes no progress for this long ends, and names the rank that the others wait for."""
 
 
 class ClusterConfig(Section):
@@ -155,6 +184,12 @@ class ClusterConfig(Section):
 class CheckpointConfig(Section):
     every: Count = 1000
     """Steps between checkpoints; with 0, only the last step is saved."""
+    background: bool = True
+    """Writes while training goes on, from a copy in host memory: 12 bytes per parameter, over all ranks."""
+    keep_last: PositiveInt | None = None
+    """Older checkpoints are deleted. Default: all are kept."""
+    keep_every: PositiveInt | None = None
+    """With `keep_last`: checkpoints of the steps that this divides are kept too."""
 
 
 class EvalConfig(Section):
@@ -167,6 +202,27 @@ class EvalConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`. The last step always has one."""
+    sample_every: Count = 1000
+    """Steps between generated samples, in `samples.jsonl` and wandb; 0 for none."""
+    sample_prompts: Annotated[tuple[str, ...], BeforeValidator(_one_or_several)] = ("", "")
+    """One sample for each, decoded as the `sample` section says."""
+    sample_length: PositiveInt = 64
+    """New tokens in each, or as many as fit."""
+    peak_tflops: PositiveFloat | None = None
+    """Of one device, for `mfu`. Default: known for H100, H200 and A100."""
+    profile_steps: Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_list)] = ()
+    """Steps whose trace goes to `profiles/`."""
+
+
+class WandbConfig(Section):
+    project: str | None = None
+    """Turns wandb on."""
+    entity: str | None = None
+    """The user or team. Default: wandb's."""
+    name: str | None = None
+    """Default: the last part of `run.dir`."""
+    mode: Literal["online", "offline"] | None = None
+    """Default: `WANDB_MODE`, else online."""
 
 
 class SampleConfig(Section):
@@ -197,4 +253,5 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    wandb: WandbConfig = WandbConfig()
     sample: SampleConfig = SampleConfig()

@@ -22,11 +22,18 @@ from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
+_launcher: Connection | None = None  # in a local rank
 
 
 def launch[T](work: Callable[..., T], size: int, device: Device, *arguments: Any) -> T:
     with Ranks(size, device, import_main=work.__module__ == "__main__") as ranks:
         return ranks.call(work, *arguments)
+
+
+class Killed(RunError):
+    """A local rank ended without a word. `number` is the signal, if one killed it."""
+
+    number = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,12 @@ class Ranks:
             self.close(patience=0)
             raise
 
+    def signal(self, number: int) -> None:
+        """Passes a signal on to one of the ranks that were started here."""
+        if self._workers and (pid := self._workers[0][1].pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def close(self, patience: float = 30) -> None:
         workers, self._workers = self._workers, []
         for connection, _ in workers:
@@ -128,6 +141,15 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
+def abort(error: RunError) -> NoReturn:
+    """Ends this rank from any thread, with the error where the user will see it."""
+    if _launcher:
+        _launcher.send(_Failure(-2, error))
+    else:
+        os.write(2, f"mdlm: {error}\n".encode())
+    os._exit(1)
+
+
 def _as_known(error: BaseException, rank: int) -> UserError | RunError:
     if isinstance(error, UserError | RunError):
         return error
@@ -155,10 +177,14 @@ def _receive(connection: Connection, rank: int, process: BaseProcess) -> Any:
         code = process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = " (as happens when memory runs out)" if code == -signal.SIGKILL else ""
-        return _Failure(-1, RunError(f"rank {rank} {how}{hint}"))
+        error = Killed(f"rank {rank} {how}{hint}")
+        error.number = -code
+        return _Failure(-1, error)
 
 
 def _serve(connection: Connection, member: Member) -> None:
+    global _launcher
+    _launcher = connection
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

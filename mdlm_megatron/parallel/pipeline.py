@@ -1,7 +1,8 @@
 """This rank's part of the model, and micro-batches run through Megatron's schedules."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.model.cache import KVCache
 from mdlm_megatron.model.compiled import compile_layers
+from mdlm_megatron.model.head import Prediction
 from mdlm_megatron.model.language_model import DiffusionLM, Rows
 from mdlm_megatron.model.spec import transformer_config
-from mdlm_megatron.model.step import forward_batch
+from mdlm_megatron.model.step import Loss, forward_batch
+from mdlm_megatron.parallel.watchdog import heartbeat
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.vocabulary import Vocabulary
 
@@ -103,10 +106,28 @@ class Pipeline:
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
         """Leaves the gradient in DDP's buffers. Returns the last stage's [summed loss, trainable tokens]."""
-        reports = self._run(forward_batch, batches, forward_only=False)
+        return self.differentiate(batches)[0]
+
+    def differentiate(
+        self, batches: Sequence[Batch], readouts: Sequence[Callable[[Rows], Prediction]] | None = None
+    ) -> tuple[Tensor, list[Prediction]]:
+        """As `forward_backward`, with each batch's own loss if given. The last stage also gets the predictions."""
+        predictions: list[Prediction] = []
+
+        def step(index: int, model: torch.nn.Module) -> tuple[Any, Callable[[Prediction], Loss]]:
+            reading: Any = partial(model, readout=readouts[index]) if readouts else model
+            output, loss_func = forward_batch(batches[index], reading)
+
+            def keep(prediction: Prediction) -> Loss:
+                predictions.append(replace(prediction, loss=prediction.loss.detach()))
+                return loss_func(prediction)
+
+            return output, keep
+
+        reports = self._run(step, range(len(batches)), batches[0], forward_only=False)
         if not reports:
-            return torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        return torch.stack([report["lm loss"] for report in reports]).double().sum(0)
+            return torch.zeros(2, dtype=torch.float64, device=self.world.device), []
+        return torch.stack([report["lm loss"] for report in reports]).double().sum(0), predictions
 
     def logp(self, batches: Sequence[Batch]) -> list[Tensor]:
         """On the last stage, each batch's log-probabilities [n]; elsewhere nothing."""
@@ -127,7 +148,7 @@ class Pipeline:
         config = self.chunks[0].config
         fp8, config.fp8 = config.fp8, None
         try:
-            return self._run(step, [*batches, *[batches[0]] * spare], forward_only=True)[: len(batches)]
+            return self._run(step, [*batches, *[batches[0]] * spare], batches[0], forward_only=True)[: len(batches)]
         finally:
             config.fp8 = fp8
 
@@ -140,16 +161,21 @@ class Pipeline:
             )
         return value.cpu()
 
-    def _run(self, step: Callable[..., Any], batches: Sequence[Batch], forward_only: bool) -> list[Any]:
+    def _run(self, step: Callable[..., Any], items: Sequence[Any], shaped: Batch, forward_only: bool) -> list[Any]:
         for chunk in self.chunks:
             if chunk.training == forward_only:
                 chunk.train(not forward_only)
-        samples, length = batches[0].tokens.shape
+        samples, length = shaped.tokens.shape
+
+        def forward(stream: Iterator[Any], model: torch.nn.Module) -> Any:
+            heartbeat()
+            return step(next(stream), model)
+
         return get_forward_backward_func()(
-            forward_step_func=lambda stream, model: step(next(stream), model),
-            data_iterator=[iter(batches) for _ in self.chunks],
+            forward_step_func=forward,
+            data_iterator=[iter(items) for _ in self.chunks],
             model=list(self.chunks),
-            num_microbatches=len(batches),
+            num_microbatches=len(items),
             seq_length=length,
             micro_batch_size=samples,
             forward_only=forward_only,

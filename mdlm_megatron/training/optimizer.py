@@ -31,7 +31,7 @@ class Optimizer:
     """Each DP rank owns a flat slice of the float32 weights and of Adam's moments."""
 
     def __init__(self, world: World, chunks: Sequence[DiffusionLM], config: OptimizerConfig) -> None:
-        self._chunks = chunks
+        self._chunks, self._clip = chunks, config.clip
         overlap = world.layout.overlap and world.dp_size > 1
         self.wrapped = [_data_parallel(world, chunk, overlap, index) for index, chunk in enumerate(chunks)]
         shared = chunks[0].config
@@ -73,12 +73,19 @@ class Optimizer:
             chunk.zero_grad_buffer()
         self._chain.zero_grad()
 
-    def step(self, lr: float) -> float:
-        """Returns the global gradient norm, before clipping."""
+    @torch.no_grad()
+    def step(self, lr: float, accept: Callable[[float], bool] | None = None) -> float:
+        """Returns the global gradient norm, before clipping. If `accept(norm)` is false, nothing changes."""
         for group in self._adam.param_groups:
             group["lr"] = lr
-        _, norm, _ = self._chain.step()
-        return float(norm)
+        self._chain.prepare_grads()
+        norm = self._chain.get_grad_norm()
+        value = norm.item() if isinstance(norm, Tensor) else norm
+        if accept is None or accept(value):
+            if self._clip and (parameters := self._sharded.get_parameters()):
+                clip_grads.clip_grad_by_total_norm_fp32(parameters, self._clip, norm)
+            self._chain.step_with_ready_grads()
+        return value
 
     def state(self, kinds: Sequence[str] = tuple(_PREFIXES)) -> Iterator[Held]:
         for chunk in self._chunks:
@@ -91,6 +98,7 @@ class Optimizer:
                 yield from (Held(tensors[kind].detach(), boxes, _PREFIXES[kind]) for kind in kinds)
 
     def resume(self, folder: Path, step: int) -> None:
+        """`step` counts the updates that were applied."""
         self._load(partial(load_tensors, folder=folder), tuple(_PREFIXES))
         self._set_step(step)
 

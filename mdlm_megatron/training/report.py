@@ -1,75 +1,103 @@
-"""What a run tells its user: the lines on screen, metrics.jsonl and the resolved config. Rank 0 speaks."""
+"""What a run tells its user: the lines on screen, its JSON Lines files, the resolved config and wandb."""
 
-import math
+import os
+import socket
+import uuid
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from mdlm_megatron.config.files import dump_config
+from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
-from mdlm_megatron.inference.bound import Estimate
 from mdlm_megatron.stored import write_atomically
 from mdlm_megatron.training.metrics import MetricsFile
-from mdlm_megatron.training.preflight import Run, differences
-from mdlm_megatron.training.schedule import warmup_steps
+from mdlm_megatron.training.opening import changes, opening
+from mdlm_megatron.training.preflight import Run
+from mdlm_megatron.training.wandb_sink import WandbSink
+
+DIVERGED = "diverged"  # tells a job script that a restart is of no use
+WANDB_ID = "wandb-id"
 
 
 class Report:
-    def __init__(self, run: Run, vocabulary_size: int) -> None:
-        self._run = run
-        run_dir = Path(run.config.run.dir)
-        run_dir.mkdir(parents=True, exist_ok=True)
-        write_atomically(run_dir / "config.yaml", dump_config(run.config))
-        self._metrics = MetricsFile(run_dir, run.done_steps)
-        for line in _opening(run, vocabulary_size):
+    """Rank 0 speaks; on the others every method does nothing."""
+
+    def __init__(self, run: Run, speaks: bool) -> None:
+        self._speaks, self._dir = speaks, Path(run.config.run.dir)
+        self._wandb: WandbSink | None = None
+        if not speaks:
+            return
+        (self._dir / DIVERGED).unlink(missing_ok=True)
+        write_atomically(self._dir / "config.yaml", dump_config(run.config))
+        self._metrics = MetricsFile(self._dir, run.done_steps)
+        self._samples = MetricsFile(self._dir, run.done_steps, "samples.jsonl")
+        self._history = MetricsFile(self._dir, name="history.jsonl")
+        for line in opening(run):
             say(line)
+        source = run.resume or run.init_from
+        self.event(
+            run.done_steps,
+            "branched" if run.branching else "resumed" if run.resume else "started",
+            source=source and str(source.path),
+            changes=changes(run),
+            host=socket.gethostname(),
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
+        )
+        if run.config.wandb.project:
+            self._wandb = _start_wandb(run.config, self._dir)
 
     def note(self, message: str) -> None:
-        say(message)
+        if self._speaks:
+            say(message)
 
-    def step(self, step: int, **figures: float) -> None:
-        self._metrics.add(step=step, **figures)
+    def event(self, step: int, event: str, **details: Any) -> None:
+        if self._speaks:
+            self._history.add(time=datetime.now(UTC).isoformat(timespec="seconds"), step=step, event=event, **details)
 
-    def validation(self, step: int, estimate: Estimate) -> None:
-        split = self._run.data.val
-        assert split is not None
-        bits = split.bits_per_byte(estimate.nelbo)
-        self._metrics.add(
-            step=step,
-            val_nelbo=estimate.nelbo,
-            val_stderr=estimate.stderr,
-            val_bits_per_byte=bits,
-            val_tokens=estimate.tokens,
-        )
-        baseline = split.bits_per_byte(self._run.data.unigram_nats or math.nan)
-        say(
-            f"step {step}: validation bound {bits:.3f} bits per byte (unigram baseline {baseline:.3f}), "
-            f"{estimate.nelbo:.4f} nats per token"
-        )
+    def figures(self, step: int, **figures: Any) -> None:
+        if self._speaks:
+            record = self._metrics.add(step=step, **figures)
+            if self._wandb:
+                self._wandb.add(**record)
+
+    def examples(self, step: int, texts: list[str]) -> None:
+        if self._speaks and texts:
+            for text in texts:
+                self._samples.add(step=step, text=text)
+            say(f"step {step}: sample {texts[0]!r}")
+            if self._wandb:
+                self._wandb.add(step=step, samples=texts)
+
+    def before_checkpoint(self) -> None:
+        if self._speaks:
+            self._metrics.sync()
+
+    def diverged(self, step: int, message: str) -> None:
+        if self._speaks:
+            self.event(step, "diverged")
+            write_atomically(self._dir / DIVERGED, f"{message}\n")
+
+    def close(self, status: int) -> None:
+        if self._wandb:
+            self._wandb.close(status)
 
 
-def _opening(run: Run, vocabulary_size: int) -> list[str]:
-    config = run.config
-    train, parallel = config.train, config.parallel
-    lines = [
-        f"{config.objective.name}: {config.model.parameters(vocabulary_size):,} parameters, "
-        f"precision={train.precision} compile={str(train.compile).lower()} "
-        f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
-        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens, "
-        f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
-        *run.data.lines(train.steps * train.global_batch),
-        *run.kernels.lines,
-    ]
-    if config.data.vocab_size not in (None, vocabulary_size):
-        lines.append(f"the vocabulary is the data's, of {vocabulary_size:,}, and not data.vocab_size")
-    if run.init_from:
-        lines += run.init_from.lines
-    if run.resume:
-        lines.append(f"resuming after step {run.done_steps} from {run.resume.path}")
-        changes = differences(config, run.resume.info.config).items()
-        lines += [f"  {key} changes from {before} to {now}" for key, (now, before) in changes]
-    if config.objective.name in ("any_order", "block"):
-        lines.append(f"validation uses block size {config.objective.block_sizes[0] or 'all'} and no given text")
-    if config.data.per_document:
-        lines.append("attention is per document, so the bound takes the documents' lengths as known")
-    if not run.data.val:
-        lines.append("the data has no validation split, so nothing is validated")
-    return lines
+def _start_wandb(config: Config, run_dir: Path) -> WandbSink | None:
+    wandb, stored = config.wandb, run_dir / WANDB_ID
+    mode = wandb.mode or os.environ.get("WANDB_MODE", "online")
+    if mode == "disabled":
+        say("WANDB_MODE=disabled, so nothing goes to wandb")
+        return None
+    if not stored.exists():
+        write_atomically(stored, f"{uuid.uuid4().hex[:12]}\n")
+    return WandbSink(
+        id=stored.read_text().strip(),
+        dir=str(run_dir.resolve()),
+        project=wandb.project,
+        entity=wandb.entity,
+        name=wandb.name or run_dir.resolve().name,
+        mode="offline" if mode in ("offline", "dryrun") else "online",
+        config=config.model_dump(mode="json"),
+        allow_val_change=True,
+    )

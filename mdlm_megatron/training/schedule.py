@@ -1,8 +1,12 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate and what is due, as functions of the step alone."""
 
 import math
 
 from mdlm_megatron.config.schema import OptimizerConfig
+
+
+def is_due(step: int, every: int, last: int | None = None) -> bool:
+    return step == last or (every > 0 and step % every == 0)
 
 
 def warmup_steps(config: OptimizerConfig, steps: int) -> int:
@@ -16,7 +20,7 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
         return config.lr * step / (warmup + 1)
     peak_until = warmup + 1
     if config.schedule == "wsd":
-        peak_until = max(peak_until, steps - round(config.decay_share * steps))
+        peak_until = max(peak_until, steps - (config.decay_steps or round(config.decay_share * steps)))
     if step <= peak_until:
         return config.lr
     progress = (step - peak_until) / (steps - peak_until)

@@ -1,30 +1,73 @@
 """Checks a config, then trains it on as many ranks as it asks for."""
 
+import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from mdlm_megatron.checkpoint.folder import step_folder
+from mdlm_megatron.checkpoint.lock import RunLock
 from mdlm_megatron.config.layout import world_size
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
-from mdlm_megatron.parallel.job import Member, is_lead
-from mdlm_megatron.parallel.launch import launch
+from mdlm_megatron.errors import RunError, Stopped, UserError
+from mdlm_megatron.parallel.job import Member
+from mdlm_megatron.parallel.launch import Killed, Ranks
+from mdlm_megatron.parallel.signals import STOP_SIGNALS, stop_requests
+from mdlm_megatron.parallel.watchdog import Watchdog
 from mdlm_megatron.training.preflight import Run, preflight
+
+_EARLY = "stopped by a signal before the first step"
 
 
 def train(config: Config) -> Path:
-    """Returns the last checkpoint."""
-    run = preflight(config)
-    if run.done_steps < config.train.steps:
-        launch(_train_rank, world_size(run.config.parallel), run.device, run)
-    elif is_lead():
-        say(f"{config.run.dir} has finished its {run.done_steps:,} steps; raise train.steps to go on")
-    return step_folder(Path(config.run.dir), config.train.steps)
+    """Returns the last checkpoint. Raises `Stopped` if a signal made the run save and leave."""
+    with stop_requests() as request:
+        run = preflight(config)
+        try:
+            ranks = Ranks(world_size(run.config.parallel), run.device)
+        except (OSError, EOFError):
+            if request.number:  # it also hit the process that starts the ranks
+                raise Stopped(_EARLY) from None
+            raise
+        with ranks:
+            request.pass_on = ranks.signal
+            try:
+                reached = ranks.call(_train_rank, run, request.number)
+            except Killed as error:
+                # A rank dies of these only before it has joined the others.
+                raise Stopped(_EARLY) if error.number in STOP_SIGNALS else error from None
+            finally:
+                request.pass_on = None
+    if reached < config.train.steps:
+        raise Stopped(f"stopped by a signal after step {reached}, which is saved; the same command goes on from there")
+    return step_folder(Path(config.run.dir), reached)
 
 
-def _train_rank(member: Member, run: Run) -> None:
+def _train_rank(member: Member, run: Run, signalled: int) -> int:
+    """Returns the last step that was taken and saved."""
     # Megatron takes seconds to import, so only ranks do, and only once the settings have passed.
     from mdlm_megatron.parallel.world import join
+    from mdlm_megatron.training.takeover import take_over
     from mdlm_megatron.training.trainer import Trainer
 
-    with join(member, run.config.parallel, run.device) as world:
-        Trainer(run, world).train()
+    config, run_dir = run.config, Path(run.config.run.dir)
+    with contextlib.ExitStack() as stack:
+        request = stack.enter_context(stop_requests())
+        request.number = request.number or signalled
+        world = stack.enter_context(join(member, config.parallel, run.device))
+        permit: Callable[[], None] = lambda: None  # noqa: E731
+        refusal: UserError | RunError | None = None
+        if world.rank == 0:
+            try:
+                permit = stack.enter_context(RunLock(run_dir)).check
+            except UserError as error:
+                refusal = error
+        if refusal := world.gather(refusal)[0]:
+            raise refusal
+        stack.enter_context(Watchdog(run_dir / "stacks", world.rank, world.size, config.parallel.timeout_minutes))
+        run = take_over(run, world)
+        if run.done_steps < config.train.steps:
+            return Trainer(run, world, request, permit).train()
+        if world.rank == 0:
+            say(f"{run_dir} has finished its {run.done_steps:,} steps; raise train.steps to go on")
+        return run.done_steps

@@ -1,143 +1,215 @@
 """The training loop."""
 
+import contextlib
 import math
-import time
+import signal
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
-from mdlm_megatron.checkpoint.folder import CheckpointInfo, step_folder
-from mdlm_megatron.checkpoint.save import save_checkpoint
-from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.checkpoint.folder import CheckpointInfo, Updates
+from mdlm_megatron.checkpoint.saver import Saver
 from mdlm_megatron.console import Progress
-from mdlm_megatron.diffusion.randomness import Draw
-from mdlm_megatron.diffusion.samples import Samples
-from mdlm_megatron.errors import RunError, UserError
-from mdlm_megatron.inference.evaluation import evaluate
+from mdlm_megatron.errors import RunError
 from mdlm_megatron.model.fp8 import confirm_fp8_attention
 from mdlm_megatron.model.weights import initialize
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
+from mdlm_megatron.parallel.signals import STOP_SIGNALS, StopRequest
+from mdlm_megatron.parallel.watchdog import heartbeat
 from mdlm_megatron.parallel.world import World
-from mdlm_megatron.training.feed import feed
-from mdlm_megatron.training.fp8 import held_scales, prime, restore_scales
+from mdlm_megatron.training.fp8 import held_scales, restore_scales
+from mdlm_megatron.training.guard import Guard
+from mdlm_megatron.training.meter import Meter
 from mdlm_megatron.training.optimizer import Optimizer
 from mdlm_megatron.training.preflight import Run
+from mdlm_megatron.training.pretraining import Pretraining
+from mdlm_megatron.training.profiler import traced
 from mdlm_megatron.training.report import Report
-from mdlm_megatron.training.schedule import learning_rate
+from mdlm_megatron.training.schedule import is_due, learning_rate
+from mdlm_megatron.training.task import Task
 
 
 class Trainer:
-    """One rank's side of a run."""
+    """One rank's side of a run. `permit` raises if the run directory is no longer this job's."""
 
-    def __init__(self, run: Run, world: World) -> None:
+    def __init__(
+        self, run: Run, world: World, request: StopRequest | None = None, permit: Callable[[], None] = lambda: None
+    ) -> None:
         self.run, self.world, self.config = run, world, run.config
-        config, data = run.config, run.data
-        if len(set(world.gather(run.done_steps))) > 1:
-            raise UserError(f"the ranks see different checkpoints in run.dir={config.run.dir}; use a shared folder")
-        share = config.train.global_batch // world.dp_size
-        self.slots = range(world.dp_rank * share, (world.dp_rank + 1) * share)
-        self.stream = data.open_train(config.run.seed, config.train.global_batch, self.slots, data.origin())
-        self.val, vocabulary = data.open_val(), data.vocabulary
-        self.objective = build_objective(config.objective, vocabulary)
-        self.chunks = chunks = build_chunks(
+        self._request, self._permit, self._stop = request or StopRequest(), permit, ""
+        config, train = run.config, run.config.train
+        self.chunks = build_chunks(
             world,
             config.model,
-            vocabulary,
+            run.data.vocabulary,
             run.kernels,
-            recompute=config.train.recompute,
-            head_chunk=config.train.head_chunk,
+            recompute=train.recompute,
+            head_chunk=train.head_chunk,
         )
         if not (run.resume or run.init_from):
-            for chunk in chunks:
+            for chunk in self.chunks:
                 initialize(chunk, config.run.seed, config.model.init_std)
-        self.optimizer = Optimizer(world, chunks, config.optimizer)
+        self.optimizer = Optimizer(world, self.chunks, config.optimizer)
+        self.guard = Guard(
+            config.optimizer, (run.resume and run.resume.info.updates) or Updates(applied=run.done_steps)
+        )
         if run.resume:
-            self.optimizer.resume(run.resume.path, run.done_steps)
+            self.optimizer.resume(run.resume.path, self.guard.updates.applied)
         elif run.init_from:
             self.optimizer.load_weights(run.init_from.load)
-        self.pipeline = Pipeline(world, self.optimizer.wrapped, run.kernels)
-        self.report = Report(run, vocabulary.size) if world.rank == 0 else None
-        if run.kernels.fp8:
-            self._start_fp8()
+        self.task: Task = Pretraining(run, Pipeline(world, self.optimizer.wrapped, run.kernels))
+        self.saver = Saver(world, Path(config.run.dir), config.checkpoint, run.data.tokenizer_owner, permit)
+        self.report = Report(run, speaks=world.rank == 0)
+
+    def train(self) -> int:
+        """Returns the last step, which is saved."""
+        try:
+            if self.run.kernels.fp8:
+                self._start_fp8()
+            reached = self._loop()
+            self.saver.close()
+        except BaseException:
+            # With other ranks about, they may be dead, and waiting would only delay the error.
+            if self.world.size == 1:
+                with contextlib.suppress(RunError):
+                    self.saver.close()
+                self.task.close()
+                self.report.close(1)
+            raise
+        self.task.close()
+        self.report.event(reached, "stopped" if reached < self.config.train.steps else "finished", signal=self._stop)
+        self.report.close(0)
+        return reached
+
+    def _loop(self) -> int:
+        config, last, step = self.config, self.config.train.steps, self.run.done_steps
+        meter = Meter(self.world, self.task, config.log.peak_tflops)
+        save_due = False
+        with Progress("training", last, "step", done=step, shown=self.world.rank == 0) as progress:
+            while step < last:
+                step += 1
+                profiled = step in config.log.profile_steps
+                with traced(Path(config.run.dir), step, self.world) if profiled else contextlib.nullcontext():
+                    progress.advance(status=self._step(step, meter))
+
+                # Weights that have just given a NaN are not saved, unless the run ends and validation clears them.
+                healthy = not self.guard.streak
+                save_due |= is_due(step, config.checkpoint.every, last) or bool(self._stop)
+                with meter.paused():
+                    if is_due(step, config.eval.every, last):
+                        self._validate(step)
+                    if healthy and is_due(step, config.log.sample_every):
+                        self._examples(step)
+                    # The checkpoint comes last: once it exists, all lines of its step do.
+                    if save_due and (healthy or step == last):
+                        self._save(step)
+                        save_due = False
+                if self._stop and healthy:
+                    break
+        if not self.guard.streak:
+            self.saver.confirm()
+        return step
+
+    def _step(self, step: int, meter: Meter) -> str | None:
+        """Returns a status for the screen, if the step is logged."""
+        config, guard = self.config, self.guard
+        lr = learning_rate(config.optimizer, step, config.train.steps)
+        logged = is_due(step, config.log.every, config.train.steps)
+        sums, losses, norms, skipped = [], [], [], ""
+        for backward in self.task.updates(step, logged):
+            self.optimizer.zero_grad()
+            sums.append(self._agree(backward()))
+            losses.append(sums[-1][0] / max(sums[-1][1], 1))
+            norms.append(self.optimizer.step(lr, partial(guard.accepts, losses[-1])))
+            if guard.reason:
+                skipped = guard.reason
+                self.report.note(
+                    f"step {step}: update skipped, at loss {losses[-1]:.4g} and gradient norm {norms[-1]:.4g}"
+                )
+            if guard.diverged:
+                raise self._diverged(step, f"the loss or the gradient was not finite {guard.streak} time(s) in a row")
+        if not guard.streak:
+            self.saver.confirm()
+        if step == self.run.done_steps + 1 and self.run.kernels.fp8_attention:
+            confirm_fp8_attention()
+        meter.count_step()
+        if not (logged or skipped):
+            return None
+        loss, measured = sum(losses) / len(losses), meter.read()
+        self.report.figures(
+            step,
+            loss=loss,
+            grad_norm=sum(norms) / len(norms),
+            lr=lr,
+            **self.task.figures(sums),
+            **measured,
+            skipped_updates=guard.updates.non_finite + guard.updates.spikes,
+            **({"skipped": skipped} if skipped else {}),
+        )
+        mfu = f", MFU {measured['mfu']:.1%}" if "mfu" in measured else ""
+        return f"loss {loss:.3f}, {measured['tokens_per_s']:,.0f} tokens/s{mfu}"
+
+    def _agree(self, sums: Tensor) -> list[float]:
+        """One all-reduce: the sums over the replicas, and whether any rank has had a signal or a failed save."""
+        self._permit()
+        flags = [self.saver.failed, *(self._request.number == number for number in STOP_SIGNALS)]
+        sums = sums.to(self.world.device)
+        shared = torch.cat([sums.new_tensor(flags), sums if self.world.speaks else torch.zeros_like(sums)])
+        dist.all_reduce(shared)
+        values = shared.tolist()
+        heartbeat()
+        failed, *signalled = values[: len(flags)]
+        if failed:
+            self.saver.wait()
+        for number, count in zip(STOP_SIGNALS, signalled, strict=True):
+            if count and not self._stop:
+                self._stop = signal.Signals(number).name
+                self.report.note(f"{self._stop}: saving after this step, then leaving")
+        return values[len(flags) :]
 
     def _start_fp8(self) -> None:
-        count, resume = self.config.train.micro_batch or 1, self.run.resume
-        samples = Samples.of(torch.zeros(count, self.run.data.seq_len, dtype=torch.long))
-        prime(self.pipeline, self.objective.batch(samples, Draw(self.config.run.seed, 0, range(count), count)))
-        resumed = not resume or all(self.world.gather(restore_scales(self.world, self.chunks, resume.path)))
-        if self.report and self.run.kernels.fp8_attention:
+        self.task.warm_up()
+        resume = self.run.resume
+        if self.run.kernels.fp8_attention:
             self.report.note("Transformer Engine confirms its FP8 attention kernel")
-        if self.report and not resumed:
+        if resume and not all(self.world.gather(restore_scales(self.world, self.chunks, resume.path))):
             self.report.note(
                 "the checkpoint was saved under other FP8 settings, so the scales that it lacks start anew"
             )
 
-    def train(self) -> None:
-        config, last = self.config, self.config.train.steps
-        steps = range(self.run.done_steps + 1, last + 1)
-        tokens_per_step = config.train.global_batch * self.run.data.seq_len
-
-        def is_due(every: int) -> bool:
-            return step == last or (every > 0 and step % every == 0)
-
-        clock, timed_steps = time.perf_counter(), 0
-        with Progress("training", last, "step", done=steps.start - 1, shown=self.world.rank == 0) as progress:
-            for step, batches in feed(config, self.stream, self.objective, self.pipeline, steps):
-                lr = learning_rate(config.optimizer, step, last)
-                self.optimizer.zero_grad()
-                totals = self.pipeline.forward_backward(batches)
-                grad_norm = self.optimizer.step(lr)
-                _check_finite("gradient norm", grad_norm, step)
-                if step == steps.start and self.run.kernels.fp8_attention:
-                    confirm_fp8_attention()
-                timed_steps += 1
-                status = None
-
-                if is_due(config.log.every):
-                    loss, tokens = self.world.sum_over_replicas(totals).tolist()
-                    loss /= max(tokens, 1)
-                    _check_finite("loss", loss, step)
-                    speed = timed_steps * tokens_per_step / (time.perf_counter() - clock)
-                    status = f"loss {loss:.3f}, {speed:,.0f} tokens/s"
-                    if self.report:
-                        self.report.step(
-                            step,
-                            loss=loss,
-                            grad_norm=grad_norm,
-                            lr=lr,
-                            tokens=int(tokens),
-                            tokens_per_s=speed,
-                            world_size=self.world.size,
-                        )
-                    clock, timed_steps = time.perf_counter(), 0
-                progress.advance(status=status)
-
-                # The checkpoint comes last: once it exists, all lines of its step do.
-                paused = time.perf_counter()
-                if is_due(config.eval.every) and self.val is not None:
-                    self._validate(step)
-                if is_due(config.checkpoint.every):
-                    self._save(step)
-                clock += time.perf_counter() - paused
-
     def _validate(self, step: int) -> None:
-        assert self.val is not None
-        micro_batch = self.config.train.micro_batch or 1
-        estimate = evaluate(self.pipeline, self.objective, self.val, micro_batch, self.config.eval.samples).mean
-        _check_finite("validation bound", estimate.nelbo, step)
-        if self.report:
-            self.report.validation(step, estimate)
+        if found := self.task.validate():
+            if not all(value is None or math.isfinite(value) for value in found.figures.values()):
+                raise self._diverged(step, "validation was not finite")
+            self.report.figures(step, **found.figures)
+            self.report.note(f"step {step}: {found.line}")
+
+    def _examples(self, step: int) -> None:
+        try:
+            self.report.examples(step, self.task.examples(step))
+        except RunError as error:  # logits that are not finite, on every rank; the next step will say more
+            self.report.note(f"warning: no samples at step {step}: {error}")
 
     def _save(self, step: int) -> None:
-        info = CheckpointInfo(step=step, config=self.config, data_digest=self.run.data.digest)
-        folder = step_folder(Path(self.config.run.dir), step)
-        held = [*self.optimizer.state(), *held_scales(self.world, self.chunks)]
-        save_checkpoint(folder, info, held, self.run.data.tokenizer_owner)
-
-
-def _check_finite(what: str, value: float, step: int) -> None:
-    if not math.isfinite(value):
-        raise RunError(
-            f"the {what} is {value} at step {step}; stopped without saving, so earlier checkpoints are whole. "
-            "Resume with a lower optimizer.lr."
+        self.report.before_checkpoint()
+        run, updates = self.run, self.guard.updates
+        info = CheckpointInfo(
+            step=step, config=self.config, data_digest=run.data.digest, data_origin=run.origin, updates=updates
         )
+        self.saver.save(info, [*self.optimizer.state(), *held_scales(self.world, self.chunks)])
+        heartbeat()
+
+    def _diverged(self, step: int, what: str) -> RunError:
+        """Every rank gets here together."""
+        self.saver.wait()
+        message = (
+            f"{what} at step {step}; stopped without saving, so earlier checkpoints are whole. Go on from one with "
+            "run.branch_from, and a lower optimizer.lr or run.skip_steps"
+        )
+        self.report.diverged(step, message)
+        dist.barrier()
+        return RunError(message)

@@ -134,8 +134,8 @@ def test_a_cut_off_checkpoint_is_named(refused, data, copy, name):
 
 def test_a_newer_format_is_refused(refused, data, copy):
     path = copy / "checkpoints" / "step-00000004" / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    refused(data, copy, [], "format version 2", "upgrade")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    refused(data, copy, [], "format version 99", "upgrade")
 
 
 def test_code_in_a_checkpoints_index_is_not_run(refused, data, copy, tmp_path):

@@ -1,0 +1,91 @@
+"""Saves while training goes on: the state is copied to the host, and a thread writes the copy."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mdlm_megatron.checkpoint.folder import CheckpointInfo, step_folder
+from mdlm_megatron.checkpoint.retention import prune
+from mdlm_megatron.checkpoint.save import save_checkpoint
+from mdlm_megatron.checkpoint.tensors import Held
+from mdlm_megatron.config.schema import CheckpointConfig
+from mdlm_megatron.console import say
+from mdlm_megatron.parallel.world import World
+
+
+class Saver:
+    """One save at a time. Building it, `save` and `close` are collectives. `permit` may raise to stop a change."""
+
+    def __init__(
+        self,
+        world: World,
+        run_dir: Path,
+        config: CheckpointConfig,
+        tokenizer_owner: Path,
+        permit: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._world, self._run_dir, self._config = world, run_dir, config
+        self._tokenizer_owner, self._permit = tokenizer_owner, permit
+        # A group of its own, since the thread's collectives would interleave with training's in any order.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(minutes=world.layout.timeout_minutes))
+        self._thread = ThreadPoolExecutor(1, "saver", initializer=world.use_device)
+        self._saving: Future[None] | None = None
+        self._unproven = False
+        self._copies: list[Tensor] = []
+
+    @property
+    def failed(self) -> bool:
+        """Ranks learn of it at different steps, so they agree on it before they `wait`."""
+        return bool(self._saving and self._saving.done() and self._saving.exception())
+
+    def save(self, info: CheckpointInfo, held: Iterable[Held]) -> None:
+        self.wait()
+        self._permit()
+        held = self._on_host(list(held)) if self._config.background else list(held)
+        folder = step_folder(self._run_dir, info.step)
+        self._saving = self._thread.submit(save_checkpoint, folder, info, held, self._tokenizer_owner, self._group)
+        self._unproven = True
+        if not self._config.background:
+            self.wait()
+
+    def confirm(self) -> None:
+        """Says that the state last saved has given finite numbers. Only then may older checkpoints go."""
+        if self._unproven and self._saving and self._world.rank == 0:
+            self._thread.submit(self._prune, self._saving)
+        self._unproven = False
+
+    def wait(self) -> None:
+        if self._saving:
+            self._saving.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+        dist.destroy_process_group(self._group)
+
+    def _prune(self, saving: Future[None]) -> None:
+        if saving.exception():
+            return
+        try:
+            self._permit()
+            prune(self._run_dir, self._config)
+        except Exception as error:  # no reason to stop training
+            say(f"warning: old checkpoints were not removed: {error}")
+
+    def _on_host(self, held: list[Held]) -> list[Held]:
+        on_gpu = self._world.device.type == "cuda"
+        if not self._copies:
+            self._copies = [torch.empty_like(item.flat, device="cpu", pin_memory=on_gpu) for item in held]
+        copies = [
+            replace(item, flat=copy.copy_(item.flat, non_blocking=on_gpu))
+            for item, copy in zip(held, self._copies, strict=True)
+        ]
+        if on_gpu:
+            torch.cuda.synchronize()
+        return copies

@@ -1,0 +1,96 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mdlm_megatron.checkpoint.folder import Checkpoint, step_folders
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.errors import UserError
+
+# With another value of these, the steps to come would not continue the steps that were taken.
+_DEFINING = ("model.", "objective.", "run.seed", "data.seq_len", "data.per_document", "train.global_batch")
+
+
+@dataclass(frozen=True)
+class Start:
+    """`branching` is true until the branch has a checkpoint of its own."""
+
+    checkpoint: Checkpoint | None
+    branching: bool = False
+
+
+def differences(config: Config, saved: Config) -> dict[str, tuple[Any, Any]]:
+    """key -> (now, in the checkpoint)."""
+    now, before = config.model_dump(mode="json"), saved.model_dump(mode="json")
+    return {
+        f"{name}.{key}": (value, before[name][key])
+        for name, section in now.items()
+        for key, value in section.items()
+        if value != before[name][key]
+    }
+
+
+def is_inside(checkpoint: Path, run_dir: Path) -> bool:
+    return run_dir.resolve() in (checkpoint.resolve(), checkpoint.resolve().parent.parent)
+
+
+def find_start(config: Config, data_digest: str, newest: Checkpoint | None) -> Start:
+    """`newest` is the run's own. A requeued job repeats its settings, so a branch that has saved must resume."""
+    run, run_dir = config.run, Path(config.run.dir)
+    if not run.branch_from or (newest and _is_same_branch(config, data_digest, newest)):
+        return Start(newest)
+    source = Checkpoint.find(Path(run.branch_from), "run.branch_from=", verify=False)
+    kept = source.info.step if is_inside(source.path, run_dir) else -1
+    later = [folder.name for step, folder in step_folders(run_dir).items() if step > kept]
+    if later and not run.roll_back:
+        raise UserError(
+            f"run.dir={run_dir} has checkpoints up to {later[0]}, which do not continue run.branch_from="
+            f"{run.branch_from} with these settings; choose a new run.dir, or add run.roll_back=true to set them "
+            "aside, or drop run.branch_from to go on from the newest"
+        )
+    return Start(source, branching=True)
+
+
+def _is_same_branch(config: Config, data_digest: str, newest: Checkpoint) -> bool:
+    run, saved = config.run, newest.info.config
+    if not run.branch_from or not saved.run.branch_from or run.skip_steps != saved.run.skip_steps:
+        return False
+    if Path(run.branch_from).resolve() != Path(saved.run.branch_from).resolve():
+        return False
+    # Rolling back to one checkpoint a second time, say with a lower rate, is another attempt.
+    attempt = (config.optimizer, config.train.steps, data_digest)
+    again = run.roll_back and attempt != (saved.optimizer, saved.train.steps, newest.info.data_digest)
+    return not again
+
+
+def check_continues(config: Config, data_digest: str, start: Start) -> None:
+    assert start.checkpoint
+    saved, run_dir = start.checkpoint.info, config.run.dir
+    source = start.checkpoint.path if start.branching else run_dir
+    place = f"run.branch_from={source}" if start.branching else f"run.dir={run_dir}"
+    changed = {key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)}
+    if changed:
+        what = "model" if any(key.startswith("model.") for key in changed) else "run"
+        now, before = (" ".join(f"{key}={_shown(pair[side])}" for key, pair in changed.items()) for side in (0, 1))
+        raise UserError(
+            f"{place} holds a different {what}: you ask for {now}; use {before}, or choose a new run.dir "
+            f"(model.init_from={source} starts it from these weights)"
+        )
+    if data_digest != saved.data_digest and not start.branching:
+        named = f"data.path={config.data.path}" if config.data.path else "data.mixture"
+        raise UserError(
+            f"{named} is not the data that {place} was trained on; use the data in its config.yaml, or go on "
+            f"with the new data through run.branch_from={start.checkpoint.path}"
+        )
+    # A checkpoint in the middle of a run is no end for it: that step was not decayed to, nor validated.
+    fewest = saved.step if saved.step == saved.config.train.steps and not start.branching else saved.step + 1
+    if config.train.steps < fewest:
+        raise UserError(
+            f"train.steps={config.train.steps}, but {place} is already at step {saved.step}; "
+            f"use train.steps={fewest} or more, or a new run.dir"
+        )
+
+
+def _shown(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

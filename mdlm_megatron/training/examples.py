@@ -1,0 +1,35 @@
+"""Decodes with the weights that are being trained, in the training layout."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.data.tokenizer import load_tokenizer
+from mdlm_megatron.inference.canvas import Canvas, Trajectory
+from mdlm_megatron.inference.decoding import decode
+from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.requests import Prompt
+from mdlm_megatron.inference.views import view_of
+from mdlm_megatron.parallel.pipeline import Pipeline
+from mdlm_megatron.training.example_prompts import example_prompts
+from mdlm_megatron.vocabulary import Vocabulary
+
+
+def generate_examples(pipeline: Pipeline, config: Config, tokenizer_owner: Path) -> list[str]:
+    """Every replica decodes them all: a forward pass may gather parameters, which needs every DP rank."""
+    tokenizer, texts = load_tokenizer(tokenizer_owner), []
+    for prompt, options in example_prompts(config, tokenizer):
+        [trajectory] = decode_in_training(pipeline, [prompt], options, tokenizer.info.vocabulary, config)
+        texts.append(tokenizer.decode(trajectory.tokens[: trajectory.end]))
+    return texts
+
+
+def decode_in_training(
+    pipeline: Pipeline, prompts: Sequence[Prompt], options: Decoding, vocabulary: Vocabulary, config: Config
+) -> list[Trajectory]:
+    canvas = Canvas(prompts, options, vocabulary)
+    # Decoding's many shapes would make the compiled layers recompile, and stay on slower dynamic shapes.
+    with torch.compiler.set_stance("force_eager" if pipeline.kernels.compile else "default"):
+        return decode(pipeline, canvas, view_of(canvas, causal_context=config.objective.ar_weight > 0))

@@ -1,0 +1,52 @@
+"""The first lines of a run: what each `auto` became, where it starts from, and what has changed since."""
+
+from typing import Any
+
+from mdlm_megatron.training.continuity import differences
+from mdlm_megatron.training.preflight import Run
+from mdlm_megatron.training.schedule import learning_rate, warmup_steps
+
+
+def changes(run: Run) -> dict[str, list[Any]]:
+    """key -> [in the checkpoint, now]."""
+    found = differences(run.config, run.resume.info.config) if run.resume else {}
+    return {key: [before, now] for key, (now, before) in found.items()}
+
+
+def opening(run: Run) -> list[str]:
+    config, size = run.config, run.data.vocabulary.size
+    train, parallel = config.train, config.parallel
+    lines = [
+        f"{config.objective.name}: {config.model.parameters(size):,} parameters, "
+        f"precision={train.precision} compile={str(train.compile).lower()} "
+        f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
+        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens, "
+        f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
+        *run.data.lines(train.steps * train.global_batch),
+        *run.kernels.lines,
+    ]
+    if config.data.vocab_size not in (None, size):
+        lines.append(f"the vocabulary is the data's, of {size:,}, and not data.vocab_size")
+    if run.init_from:
+        lines += run.init_from.lines
+    if run.resume:
+        lines += _continuation(run)
+    if config.objective.name in ("any_order", "block"):
+        lines.append(f"validation uses block size {config.objective.block_sizes[0] or 'all'} and no given text")
+    if config.data.per_document:
+        lines.append("attention is per document, so the bound takes the documents' lengths as known")
+    if not run.data.val:
+        lines.append("the data has no validation split, so nothing is validated")
+    return lines
+
+
+def _continuation(run: Run) -> list[str]:
+    assert run.resume
+    config, saved, step = run.config, run.resume.info.config, run.done_steps
+    lines = [f"{'branching' if run.branching else 'resuming'} after step {step} from {run.resume.path}"]
+    lines += [f"  {key} changes from {before} to {now}" for key, (before, now) in changes(run).items()]
+    if config.optimizer != saved.optimizer or config.train.steps != saved.train.steps:
+        last = learning_rate(saved.optimizer, step, saved.train.steps)
+        following = learning_rate(config.optimizer, step + 1, config.train.steps)
+        lines.append(f"  the learning rate was {last:.3g} at step {step}, and is {following:.3g} at the next")
+    return lines

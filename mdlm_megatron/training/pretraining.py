@@ -1,0 +1,100 @@
+"""The task of `mdlm train`: an objective's loss on a dataset."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mdlm_megatron.cluster.costs import flops_per_token
+from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.randomness import Draw, generator
+from mdlm_megatron.diffusion.samples import Samples
+from mdlm_megatron.inference.evaluation import evaluate
+from mdlm_megatron.parallel.pipeline import Pipeline
+from mdlm_megatron.training import diagnostics
+from mdlm_megatron.training.diagnostics import Diagnostics
+from mdlm_megatron.training.examples import generate_examples
+from mdlm_megatron.training.feed import Feed, micro_slots, own_slots
+from mdlm_megatron.training.fp8 import prime
+from mdlm_megatron.training.preflight import Run
+from mdlm_megatron.training.schedule import is_due
+from mdlm_megatron.training.task import Figures, Validation
+
+
+class Pretraining:
+    def __init__(self, run: Run, pipeline: Pipeline) -> None:
+        self._config = config = run.config
+        self._data, self._pipeline, self._vocabulary = run.data, pipeline, run.data.vocabulary
+        self._objective = build_objective(config.objective, self._vocabulary)
+        plain = config.objective.replace(max_weight=None, normalize="tokens")
+        self._unbiased = build_objective(plain, self._vocabulary) if plain != config.objective else None
+        global_batch, world = config.train.global_batch, pipeline.world
+        self._stream = run.data.open_train(config.run.seed, global_batch, own_slots(config, world), run.origin)
+        self._val = run.data.open_val()
+        self._feed = Feed(self._build, config.train.steps, world)
+        self.tokens_per_step = global_batch * run.data.seq_len
+        flops = flops_per_token(config, self._vocabulary.size, run.data.seq_len).total
+        self.flops_per_step: float | None = flops * self.tokens_per_step
+
+    @property
+    def waited_s(self) -> float:
+        return self._feed.waited_s
+
+    def warm_up(self) -> None:
+        count, vocabulary = self._config.train.micro_batch or 1, self._vocabulary
+        tokens = torch.from_numpy(generator(0, "warm-up").integers(vocabulary.size, size=(count, self._data.seq_len)))
+        samples = Samples.of(tokens.masked_fill(tokens == vocabulary.mask_id, vocabulary.eos_id))
+        prime(self._pipeline, self._objective.batch(samples, Draw(self._config.run.seed, 0, range(count), count)))
+
+    def updates(self, step: int, logged: bool) -> Iterator[Callable[[], Tensor]]:
+        yield partial(self._backward, *self._feed.take(step))
+
+    def figures(self, sums: list[list[float]]) -> Figures:
+        [(_, tokens, *rest)] = sums
+        return {"tokens": int(tokens)} | (diagnostics.figures(rest, tokens) if rest else {})
+
+    def validate(self) -> Validation | None:
+        split, config = self._data.val, self._config
+        if self._val is None or split is None:
+            return None
+        found = evaluate(self._pipeline, self._objective, self._val, config.train.micro_batch or 1, config.eval.samples)
+        nelbo = found.mean.nelbo
+        bits, baseline = (split.bits_per_byte(nats) for nats in (nelbo, self._data.unigram_nats or math.nan))
+        return Validation(
+            {
+                "val_nelbo": nelbo,
+                "val_stderr": found.mean.stderr,
+                "val_bits_per_byte": bits,
+                "val_tokens": found.mean.tokens,
+            },
+            f"validation bound {bits:.3f} bits per byte (unigram baseline {baseline:.3f}), {nelbo:.4f} nats per token",
+        )
+
+    def examples(self, step: int) -> list[str]:
+        return generate_examples(self._pipeline, self._config, self._data.tokenizer_owner)
+
+    def close(self) -> None:
+        self._feed.close()
+        self._stream.close()
+
+    def _build(self, step: int) -> tuple[list[Batch], list[Diagnostics]]:
+        config, batches, notes = self._config, [], []
+        for slots in micro_slots(config, self._pipeline.world):
+            draw = Draw(config.run.seed, step, slots, config.train.global_batch)
+            samples = self._stream.samples(step, slots).sometimes_shortened(config.data.short_share, draw)
+            batch = self._objective.batch(samples, draw)
+            batches.append(self._pipeline.fit(batch))
+            if is_due(step, config.log.every, config.train.steps):
+                unbiased = self._unbiased.batch(samples, draw) if self._unbiased else batch
+                notes.append(Diagnostics.of(unbiased, config.objective.name, self._vocabulary.mask_id))
+        return batches, notes
+
+    def _backward(self, batches: list[Batch], notes: list[Diagnostics]) -> Tensor:
+        totals, predictions = self._pipeline.differentiate(batches)
+        if not notes:
+            return totals
+        sums = (note.sums(prediction.logp) for note, prediction in zip(notes, predictions, strict=False))
+        return torch.cat([totals.cpu(), sum(sums, torch.zeros(diagnostics.SIZE, dtype=torch.float64))])

@@ -1,0 +1,45 @@
+"""What the loop trains on. Pretraining and GRPO differ in this alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Figures = dict[str, float | int | None]
+
+
+@dataclass(frozen=True)
+class Validation:
+    figures: Figures
+    line: str
+
+
+class Task(Protocol):
+    tokens_per_step: int
+    flops_per_step: float | None
+
+    @property
+    def waited_s(self) -> float:
+        """For data, in all."""
+
+    def warm_up(self) -> None:
+        """One backward pass with no padding, whose gradient is dropped. FP8 needs it."""
+
+    def updates(self, step: int, logged: bool) -> Iterator[Callable[[], Tensor]]:
+        """For each update of the step, a function that leaves its gradient in DDP's buffers.
+
+        It returns float64 sums over this replica's samples: the loss, what to divide it by, and the task's own.
+        They count on the last stage only, but have one shape on all.
+        """
+
+    def figures(self, sums: list[list[float]]) -> Figures:
+        """From each update's sums over all replicas, in a step that is logged."""
+
+    def validate(self) -> Validation | None:
+        """A collective."""
+
+    def examples(self, step: int) -> list[str]:
+        """Generated texts, on rank 0 at least. A collective."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,107 @@
+"""Sends a run's figures to wandb from a process of its own, so that nothing wandb does can stop training.
+
+The trainer writes JSON lines to that process, which finishes the wandb run when they end, even by a SIGKILL.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
+
+from mdlm_megatron.console import say
+from mdlm_megatron.parallel.signals import STOP_SIGNALS
+
+_INIT_SECONDS, _FINISH_SECONDS = 30, 20
+_MOST_WAITING = 100_000
+
+
+class WandbSink:
+    """`start` is the arguments of `wandb.init`."""
+
+    def __init__(self, **start: Any) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,  # no terminal, so wandb never asks for a login
+            stdout=2,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"},
+            start_new_session=True,
+        )
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._send, args=(self._process.stdin,), daemon=True).start()
+        self.add(**start)
+
+    def add(self, **record: Any) -> None:
+        if self._lines.qsize() < _MOST_WAITING:
+            self._lines.put(f"{json.dumps(record)}\n".encode())
+
+    def close(self, status: int) -> None:
+        self._lines.put(f"{json.dumps({'exit_status': status})}\n".encode())
+        self._lines.put(b"")
+        try:
+            self._process.wait(_INIT_SECONDS + 2 * _FINISH_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            say("warning: wandb did not finish in time; `wandb sync` uploads what is in the run's wandb folder")
+
+    def _send(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), pipe:  # if the process has failed, it has said why
+            while line := self._lines.get():
+                pipe.write(line)
+                pipe.flush()
+
+
+def _records() -> Iterator[dict[str, Any]]:
+    return (json.loads(line) for line in sys.stdin if line.endswith("\n"))
+
+
+def _open(start: dict[str, Any]) -> Any:
+    import wandb
+
+    settings: dict[str, Any] = {
+        "init_timeout": float(os.environ.get("WANDB_INIT_TIMEOUT", _INIT_SECONDS)),
+        "finish_timeout": _FINISH_SECONDS,
+        "console": "off",
+        "quiet": True,
+    }
+    if start["mode"] == "online":
+        try:
+            return wandb.init(**start, resume="allow", settings=wandb.Settings(**settings))
+        except Exception as error:
+            say(
+                f"warning: wandb is not online ({str(error).strip()}); training goes on, and wandb records offline. "
+                f"Upload it later with `wandb sync --append` on the folders in {start['dir']}/wandb"
+            )
+    return wandb.init(**start | {"mode": "offline"}, settings=wandb.Settings(**settings))
+
+
+def _serve() -> None:
+    import wandb
+
+    records, status = _records(), 1
+    run = _open(next(records))
+    # Against our own step: wandb's can't go back, as a run does when it resumes.
+    run.define_metric("*", step_metric="step")
+    for record in records:
+        if "exit_status" in record:
+            status = record["exit_status"]
+            break
+        if texts := record.get("samples"):
+            record["samples"] = wandb.Table(columns=["step", "text"], data=[[record["step"], text] for text in texts])
+        run.log({key: value for key, value in record.items() if value is not None})
+    run.finish(exit_code=status)
+
+
+if __name__ == "__main__":
+    for number in STOP_SIGNALS:  # the trainer still has a step to report
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        _serve()
+    except Exception as error:
+        say(f"warning: wandb failed ({error!r}); training goes on, and metrics.jsonl has every figure")
