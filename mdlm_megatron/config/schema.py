@@ -191,6 +191,12 @@ class CheckpointConfig(Section):
     keep_every: PositiveInt | None = None
     """With `keep_last`: checkpoints of the steps that this divides are kept too."""
 
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.keep_every and not self.keep_last:
+            raise ValueError("checkpoint.keep_every has no meaning while all are kept; add checkpoint.keep_last=3")
+        return self
+
 
 class EvalConfig(Section):
     every: Count = 1000

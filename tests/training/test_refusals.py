@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from mdlm_megatron.checkpoint.checksums import Checksums, checksums_of
 from mdlm_megatron.cli import main
 from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.prepare import prepare
@@ -143,6 +144,8 @@ def test_code_in_a_checkpoints_index_is_not_run(refused, data, copy, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    (copy / "checkpoints" / "step-00000004" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    folder = copy / "checkpoints" / "step-00000004"
+    (folder / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    Checksums(files=Checksums.read(folder).files | checksums_of(folder, [folder / ".metadata"])).write(folder)
     refused(data, copy, [], "no part of an index")
     assert not (tmp_path / "ran").exists()
