@@ -94,8 +94,22 @@ def main(folder: Path, options: argparse.Namespace) -> None:
     prepare(Corpus([corpus]), folder / "data", "bytes", 32, val_fraction=0.05)
 
     def command(run: Path) -> list[str]:
-        paths = [f"data.path={folder / 'data'}", f"run.dir={run}", f"train.steps={_STEPS_PER_KILL * options.kills + 24}"]
-        return [sys.executable, "-m", "mdlm_megatron", "train", str(_CONFIG), *paths, *_MODEL, *_RHYTHM, *options.layout]
+        paths = [
+            f"data.path={folder / 'data'}",
+            f"run.dir={run}",
+            f"train.steps={_STEPS_PER_KILL * options.kills + 24}",
+        ]
+        return [
+            sys.executable,
+            "-m",
+            "mdlm_megatron",
+            "train",
+            str(_CONFIG),
+            *paths,
+            *_MODEL,
+            *_RHYTHM,
+            *options.layout,
+        ]
 
     killed, untouched, torn = folder / "killed", folder / "untouched", 0
     for number in range(options.kills):

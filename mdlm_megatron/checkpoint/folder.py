@@ -42,6 +42,10 @@ class CheckpointInfo(Stored):
     updates: Updates | None = None
     has_checksums: bool = False
 
+    @property
+    def origin(self) -> DataOrigin:
+        return self.data_origin or DataOrigin.single(self.data_digest)
+
 
 def step_folder(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:08d}"

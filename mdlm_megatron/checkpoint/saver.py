@@ -27,11 +27,10 @@ class Saver:
         world: World,
         run_dir: Path,
         config: CheckpointConfig,
-        tokenizer_owner: Path,
         permit: Callable[[], None] = lambda: None,
     ) -> None:
         self._world, self._run_dir, self._config = world, run_dir, config
-        self._tokenizer_owner, self._permit = tokenizer_owner, permit
+        self._permit = permit
         # A group of its own, since the thread's collectives would interleave with training's in any order.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(minutes=world.layout.timeout_minutes))
         self._thread = ThreadPoolExecutor(1, "saver", initializer=world.use_device)
@@ -44,12 +43,12 @@ class Saver:
         """Ranks learn of it at different steps, so they agree on it before they `wait`."""
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def save(self, info: CheckpointInfo, held: Iterable[Held]) -> None:
+    def save(self, info: CheckpointInfo, held: Iterable[Held], tokenizer_owner: Path) -> None:
         self.wait()
         self._permit()
         held = self._on_host(list(held)) if self._config.background else list(held)
         folder = step_folder(self._run_dir, info.step)
-        self._saving = self._thread.submit(save_checkpoint, folder, info, held, self._tokenizer_owner, self._group)
+        self._saving = self._thread.submit(save_checkpoint, folder, info, held, tokenizer_owner, self._group)
         self._unproven = True
         if not self._config.background:
             self.wait()

@@ -78,10 +78,9 @@ def check_continues(config: Config, data_digest: str, start: Start) -> None:
             f"(model.init_from={source} starts it from these weights)"
         )
     if data_digest != saved.data_digest and not start.branching:
-        named = f"data.path={config.data.path}" if config.data.path else "data.mixture"
         raise UserError(
-            f"{named} is not the data that {place} was trained on; use the data in its config.yaml, or go on "
-            f"with the new data through run.branch_from={start.checkpoint.path}"
+            f"{config.data.name} is not the data that {place} was trained on; use what {saved.config.data.name} "
+            f"held, or go on with the new data through run.branch_from={start.checkpoint.path}"
         )
     # A checkpoint in the middle of a run is no end for it: that step was not decayed to, nor validated.
     fewest = saved.step if saved.step == saved.config.train.steps and not start.branching else saved.step + 1

@@ -45,6 +45,8 @@ def _continuation(run: Run) -> list[str]:
     config, saved, step = run.config, run.resume.info.config, run.done_steps
     lines = [f"{'branching' if run.branching else 'resuming'} after step {step} from {run.resume.path}"]
     lines += [f"  {key} changes from {before} to {now}" for key, (before, now) in changes(run).items()]
+    if run.branching and run.data.digest != run.resume.info.data_digest:
+        lines += [f"  {line}" for line in run.data.branch_lines(run.resume.info.origin)]
     if config.optimizer != saved.optimizer or config.train.steps != saved.train.steps:
         last = learning_rate(saved.optimizer, step, saved.train.steps)
         following = learning_rate(config.optimizer, step + 1, config.train.steps)

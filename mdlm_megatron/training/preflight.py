@@ -50,7 +50,7 @@ class Run:
     def origin(self) -> DataOrigin:
         if not self.resume:
             return self.data.origin()
-        saved = self.resume.info.data_origin or self.data.origin()
+        saved = self.resume.info.origin
         if not self.branching:
             return saved
         return self.data.branched(saved, self.done_steps, self.config.run.skip_steps, self.config.train.global_batch)

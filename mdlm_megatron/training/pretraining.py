@@ -1,6 +1,5 @@
 """The task of `mdlm train`: an objective's loss on a dataset."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -57,21 +56,15 @@ class Pretraining:
         return {"tokens": int(tokens)} | (diagnostics.figures(rest, tokens) if rest else {})
 
     def validate(self) -> Validation | None:
-        split, config = self._data.val, self._config
-        if self._val is None or split is None:
+        if self._val is None:
             return None
-        found = evaluate(self._pipeline, self._objective, self._val, config.train.micro_batch or 1, config.eval.samples)
-        nelbo = found.mean.nelbo
-        bits, baseline = (split.bits_per_byte(nats) for nats in (nelbo, self._data.unigram_nats or math.nan))
-        return Validation(
-            {
-                "val_nelbo": nelbo,
-                "val_stderr": found.mean.stderr,
-                "val_bits_per_byte": bits,
-                "val_tokens": found.mean.tokens,
-            },
-            f"validation bound {bits:.3f} bits per byte (unigram baseline {baseline:.3f}), {nelbo:.4f} nats per token",
-        )
+        micro_batch, limit = self._config.train.micro_batch or 1, self._config.eval.samples
+        measured = {
+            name: evaluate(self._pipeline, self._objective, part, micro_batch, limit).mean
+            for name, part in self._val.parts.items()
+        }
+        figures, lines = self._val.summary(measured)
+        return Validation(figures, "\n".join(lines))
 
     def examples(self, step: int) -> list[str]:
         return generate_examples(self._pipeline, self._config, self._data.tokenizer_owner)

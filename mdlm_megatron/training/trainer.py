@@ -62,7 +62,7 @@ class Trainer:
         elif run.init_from:
             self.optimizer.load_weights(run.init_from.load)
         self.task: Task = Pretraining(run, Pipeline(world, self.optimizer.wrapped, run.kernels))
-        self.saver = Saver(world, Path(config.run.dir), config.checkpoint, run.data.tokenizer_owner, permit)
+        self.saver = Saver(world, Path(config.run.dir), config.checkpoint, permit)
         self.report = Report(run, speaks=world.rank == 0)
 
     def train(self) -> int:
@@ -200,7 +200,9 @@ class Trainer:
         info = CheckpointInfo(
             step=step, config=self.config, data_digest=run.data.digest, data_origin=run.origin, updates=updates
         )
-        self.saver.save(info, [*self.optimizer.state(), *held_scales(self.world, self.chunks)])
+        self.saver.save(
+            info, [*self.optimizer.state(), *held_scales(self.world, self.chunks)], run.data.tokenizer_owner
+        )
         heartbeat()
 
     def _diverged(self, step: int, what: str) -> RunError:

@@ -63,7 +63,12 @@ def test_the_launcher_passes_a_signal_on_and_keeps_a_second_job_out(data, tmp_pa
         finally:
             job.kill()
     assert steps_saved(tmp_path) == [records(tmp_path)[-1]["step"]]
-    assert {path.name for path in tmp_path.iterdir()} == {"checkpoints", "config.yaml", "history.jsonl", "metrics.jsonl"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "checkpoints",
+        "config.yaml",
+        "history.jsonl",
+        "metrics.jsonl",
+    }
 
 
 def test_a_nan_batch_on_one_rank_changes_no_weight_on_any(data, tmp_path):
