@@ -21,6 +21,7 @@ PLAIN_TEMPLATE = (
     "{% if message.tool_calls %}{{ raise_exception('tool calls need --chat-template') }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+MOST_CHARACTERS_PER_TOKEN = 256  # lets a far too long text be turned down without tokenizing it
 _TODAY = datetime(2025, 1, 1)  # a real date would make the data, and each sample, depend on the day
 _PROBE = "d41f2c"
 

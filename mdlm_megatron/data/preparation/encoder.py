@@ -10,14 +10,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from mdlm_megatron.data.chat import Chat
+from mdlm_megatron.data.chat import MOST_CHARACTERS_PER_TOKEN, Chat
 from mdlm_megatron.data.preparation.batches import Batch, Piece
 from mdlm_megatron.data.preparation.packing import Example, draw_pads, pack
 from mdlm_megatron.data.tokenizer import Tokenizer, load_tokenizer
 from mdlm_megatron.data.writer import Encoded, token_type
 from mdlm_megatron.textfile import BadRecord
-
-_MOST_CHARACTERS_PER_TOKEN = 256  # lets a far too long example be skipped without tokenizing it
 
 
 @dataclass
@@ -107,7 +105,7 @@ class Encoder:
         return f"examples of more than {self.seq_len:,} tokens"
 
     def _pair(self, prompt: str, completion: str) -> Iterator[tuple[np.ndarray, np.ndarray, int] | str]:
-        if len(prompt) + len(completion) > self.seq_len * _MOST_CHARACTERS_PER_TOKEN:
+        if len(prompt) + len(completion) > self.seq_len * MOST_CHARACTERS_PER_TOKEN:
             yield self._too_long
             return
         # The prompt has the tokens that it will have alone, when it is sampled from.
@@ -122,7 +120,7 @@ class Encoder:
         for turn in fields["answers"]:
             if not turn:
                 yield "answers with nothing before them"
-            elif full or characters[turn] > self.seq_len * _MOST_CHARACTERS_PER_TOKEN:
+            elif full or characters[turn] > self.seq_len * MOST_CHARACTERS_PER_TOKEN:
                 yield self._too_long
             else:
                 yield (example := self.chat.example(messages[: turn + 1], fields["tools"], place))
