@@ -1,0 +1,75 @@
+"""Fine-tunes a tiny model on a made-up task, and checks that it answers new prompts and stops, whatever its room.
+
+The task: given some letters, write them in capitals. Each answer is as long as its question.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from mdlm_megatron import load
+from mdlm_megatron.cli import main as mdlm
+
+CONFIG = Path(__file__).parents[1] / "configs" / "tiny.yaml"
+ROOMS = (1, 2, 8)
+# The plain template's 19 bytes would be most of the work.
+TEMPLATE = "{% for m in messages %}{{ m.content + ('=' if m.role == 'user' else eos_token) }}{% endfor %}"
+
+
+def questions(letters: str, longest: int, held_out: int, count: int) -> tuple[list[str], list[str]]:
+    """Those to train on, and others."""
+    rng = random.Random(0)
+    drawn = ["".join(rng.choices(letters, k=rng.randint(2, longest))) for _ in range(count)]
+    unseen = rng.sample(sorted(set(drawn[: 4 * held_out])), held_out)
+    return [question for question in drawn if question not in unseen], unseen
+
+
+def fine_tune(folder: Path, asked: Sequence[str], seq_len: int, room: float | None, settings: Sequence[str]) -> Path:
+    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": q.upper()}] for q in asked)
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
+    (folder / "template.jinja").write_text(TEMPLATE)
+    data, run = folder / "data", folder / "run"
+    options = ["--tokenizer=bytes", f"--seq-len={seq_len}", f"--chat-template={folder / 'template.jinja'}"]
+    options += [] if room is None else [f"--room={room}"]
+    for command in (
+        ["prepare", str(folder / "chats.jsonl"), f"--out={data}", "--workers=1", *options],
+        ["train", str(CONFIG), f"data.path={data}", f"run.dir={run}", *settings],
+    ):
+        if status := mdlm(command):
+            raise SystemExit(status)
+    return run
+
+
+def shares_right(run: Path, unseen: Sequence[str]) -> dict[int, float]:
+    """For each room, the share of answers that are exactly right and followed by the end-of-text token."""
+    right = dict.fromkeys(ROOMS, 0)
+    with load(run) as model:
+        for room in ROOMS:
+            for length in sorted(set(map(len, unseen))):
+                asked = [question for question in unseen if len(question) == length]
+                results = model.generate(asked, room * (length + 1), chat=True, temperature=0)
+                right[room] += sum(r["completion"] == q.upper() for q, r in zip(asked, results, strict=True))
+    return {room: count / len(unseen) for room, count in right.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", metavar="key=value", nargs="*", help="as for mdlm train")
+    parser.add_argument("--objective", choices=["mdlm", "any_order", "block", "causal"], default="mdlm")
+    parser.add_argument("--room", type=float, help="as for mdlm prepare")
+    arguments = parser.parse_args()
+    seen, unseen = questions("abcdefghijkl", 6, held_out=200, count=60_000)
+    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=1000", "log.every=100"]
+    settings += [
+        f"objective.name={arguments.objective}",
+        *["objective.block_size=4"] * (arguments.objective == "block"),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        run = fine_tune(Path(folder), seen, 64, arguments.room, [*settings, *arguments.settings])
+        for room, share in shares_right(run, unseen).items():
+            print(
+                f"{arguments.objective}, {room}x the room: {share:.1%} of {len(unseen)} new prompts right, and stopped"
+            )
