@@ -41,8 +41,10 @@ def read_table(text: Text, usual: str) -> Iterator[Found]:
 
 
 def _header(cells: list[str], place: str) -> list[str]:
-    while not cells[-1].strip():
+    while cells and not cells[-1].strip():
         cells.pop()
+    if not cells:
+        raise UserError(f"{place}: the header names no column")
     [(name, count)] = Counter(cell.strip() for cell in cells if cell.strip()).most_common(1)
     if count > 1:
         raise UserError(f"{place}: the column {name!r} appears twice")
@@ -76,5 +78,6 @@ def _rows(text: Text, separator: str, tabs: bool) -> Iterator[tuple[str, list[st
                 cells = last.removesuffix("\n").split(separator)
             else:
                 fault = fault or BadRecord(why, "bad quoting")
-        if fault or any(cell and not cell.isspace() for cell in cells):
+        quoted_blank = separator == _NONE and last.startswith('"')  # an empty text, not a blank line
+        if fault or quoted_blank or any(cell and not cell.isspace() for cell in cells):
             yield place, fault or cells
