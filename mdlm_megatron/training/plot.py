@@ -4,7 +4,7 @@ import difflib
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _FIRST = ("loss", "reward", "val_nelbo", "val_bits_per_byte", "grad_norm", "lr", "tokens_per_s", "mfu")
 _BOOKKEEPING = ("tokens", "val_tokens", "val_stderr", "world_size")
 _MAX_PANELS = 64
-_LINES = ("-", "--", ":", "-.")
+_LINES: Final = ("-", "--", ":", "-.")
 
 
 def draw(runs: Mapping[str, Curves], keys: Sequence[str] = ()) -> "Figure":

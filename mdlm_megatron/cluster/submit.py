@@ -1,0 +1,120 @@
+"""Freezes a config and a script in the run directory, and hands them to sbatch."""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mdlm_megatron.cluster.allocation import Request
+from mdlm_megatron.cluster.container import Container
+from mdlm_megatron.cluster.script import Setting, render
+from mdlm_megatron.config.files import RESOLVED_HEADER, dump_config
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.console import say
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.stored import write_atomically
+
+_FROZEN_HEADER = "# Frozen by mdlm submit. The job reads it at every start.\n"
+_SCRIPT = "job.sbatch"
+
+
+@dataclass(frozen=True)
+class Job:
+    """`command` is the subcommand of `mdlm` that the ranks run."""
+
+    command: str
+    config: Config
+    request: Request
+    container: Container | None
+    max_restarts: int
+    max_stalled: int
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.config.run.dir).resolve()
+
+    def script(self, arguments: Sequence[str]) -> str:
+        config, container = self.config, self.container
+        python = container.python(config) if container else [sys.executable]
+        settings: dict[str, Setting] = {
+            "work_dir": str(Path.cwd()),
+            "run_dir": str(self.run_dir),
+            "program": [*python, "-m", "mdlm_megatron", self.command],
+            "arguments": list(arguments),
+            "srun_options": container.srun_options(config) if container else [],
+            "max_restarts": self.max_restarts,
+            "max_stalled": self.max_stalled,
+            "cuda_connections": 1 if config.parallel.tp > 1 else 8,
+        }
+        return render(self.request.options(), settings)
+
+
+def frozen(config: Config) -> str:
+    return _FROZEN_HEADER + dump_config(config).removeprefix(RESOLVED_HEADER)
+
+
+def submit(job: Job) -> tuple[str, Path]:
+    """Returns the job's id, and the new folder that holds its config, script and log."""
+    job.script([])  # whatever it refuses is refused before anything is written
+    if not shutil.which("sbatch"):
+        raise UserError("there is no sbatch here; submit from a login node, or print the script with --dry-run")
+    submissions = job.run_dir / "slurm"
+    if queued := _queued_from(submissions):
+        raise UserError(
+            f"job {queued} was submitted for run.dir={job.config.run.dir} and has not ended; "
+            f"wait for it, `scancel {queued}`, or choose another run.dir"
+        )
+    folder = _new_folder(submissions)
+    config, script = folder / "config.yaml", folder / _SCRIPT
+    try:
+        write_atomically(config, frozen(job.config))
+        write_atomically(script, job.script([str(config)]))
+        # The options again, since SBATCH_* variables override a script's. --chdir places the log: a path in --output
+        # would be read as a pattern.
+        printed = _call("sbatch", "--parsable", *job.request.options(), f"--chdir={folder}", str(script))
+    except (UserError, OSError):
+        # An sbatch that timed out may have queued the job all the same.
+        if not _queued_from(submissions):
+            shutil.rmtree(folder)
+        raise
+    if not (match := re.search(r"^(\d+)(;.*)?$", printed, re.MULTILINE)):
+        raise UserError(f"sbatch named no job{f': {printed.strip()}' if printed.strip() else ''}")
+    return match[1], folder
+
+
+def _new_folder(parent: Path) -> Path:
+    """Each submission has its own, so that none can change what another job reads."""
+    parent.mkdir(parents=True, exist_ok=True)
+    taken = [int(path.name) for path in parent.iterdir() if path.name.isdecimal()]
+    for number in itertools.count(max(taken, default=0) + 1):
+        try:
+            (folder := parent / f"{number:03d}").mkdir()
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+def _queued_from(submissions: Path) -> str:
+    """The id of a job that has not ended, whose script is one of these."""
+    if not submissions.is_dir():
+        return ""
+    listing = _call("squeue", "--all", "--noheader", "--format=%i %o")
+    match = re.search(rf"^(\S+) {re.escape(str(submissions))}/\d+/", listing, re.MULTILINE)
+    return match[1] if match else ""
+
+
+def _call(*command: str) -> str:
+    unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    done = subprocess.run(command, capture_output=True, env=unfiltered, stdin=subprocess.DEVNULL)
+    notes = os.fsdecode(done.stderr).strip()
+    if done.returncode:
+        raise UserError(f"{command[0]} failed:\n{notes}")
+    if notes:
+        say(notes)
+    return os.fsdecode(done.stdout)

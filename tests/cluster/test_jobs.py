@@ -1,0 +1,142 @@
+"""`mdlm submit` and the real trainer on a real two-node cluster."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from mdlm_megatron.cli import main
+from mdlm_megatron.config.files import load_config
+from tests import runs
+from tests.cluster.slurm import AWKWARD, Queued, call, preempt
+
+pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm")]
+
+HELD = "--sbatch=--hold"
+
+
+@pytest.fixture
+def submit(data, capsys):
+    def submit(run_dir, *options, config=runs.CONFIG):
+        capsys.readouterr()
+        assert main(["submit", str(config), f"data.path={data}", f"run.dir={run_dir}", "--nodes=2", *options]) == 0
+        return Queued(capsys.readouterr().out.strip(), max(Path(run_dir).absolute().glob("slurm/*/")))
+
+    return submit
+
+
+@pytest.fixture(scope="module")
+def alone(data, tmp_path_factory):
+    return runs.train(data, tmp_path_factory.mktemp("alone"))
+
+
+def test_tp2_dp2_gives_the_losses_of_one_process_under_any_name(submit, alone, tmp_path, monkeypatch):
+    (tmp_path / AWKWARD).mkdir()
+    monkeypatch.chdir(AWKWARD)
+    monkeypatch.setenv("SBATCH_PARTITION", "no-such-partition")
+    config = Path("config.yaml")
+    config.write_text(runs.CONFIG.read_text())
+    job = submit(AWKWARD, "--tasks-per-node=2", "parallel.tp=2", "--partition=requeue", HELD, config=config)
+    config.write_text("the job reads a frozen copy")
+    call("scontrol", "release", job.id)
+    assert job.end() == ("COMPLETED", 0), job.log
+    assert "tp=2 pp=1 dp=2" in job.log
+    runs.assert_same_curves(Path(AWKWARD), alone)
+    assert {line["world_size"] for line in runs.records(Path(AWKWARD))} == {4}
+    assert not list(tmp_path.rglob("hacked"))
+
+
+def test_a_pipeline_across_the_nodes_gives_the_losses_of_one_process(submit, alone):
+    job = submit("run", "parallel.pp=2")
+    assert job.end() == ("COMPLETED", 0), job.log
+    assert "tp=1 pp=2 dp=1" in job.log
+    runs.assert_same_curves(Path("run"), alone)
+
+
+def trainer_of_rank(job, rank):
+    """Known by this job's frozen config, which no other process names."""
+    command = ["-m", "mdlm_megatron", "train", str(job.folder / "config.yaml")]
+    trainers = [
+        process for process in psutil.process_iter(["cmdline"]) if (process.info["cmdline"] or [])[1:] == command
+    ]
+    return next(process for process in trainers if process.environ()["SLURM_PROCID"] == str(rank))
+
+
+def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data):
+    settings = ["parallel.dp=2", "train.steps=150", "checkpoint.every=0", "eval.every=50", "model.layers=1"]
+    run_dir, metrics = Path("run"), Path("run/metrics.jsonl")
+
+    def train_in_attempt(attempt):
+        job.until(lambda: job.log.count(" parameters, precision") == attempt)
+        size = metrics.stat().st_size
+        job.until(lambda: metrics.stat().st_size > size)
+
+    def checkpoints():
+        return len(list(run_dir.glob("checkpoints/step-*")))
+
+    job = submit(run_dir, *settings, "--partition=grace")
+    train_in_attempt(1)
+    call("scancel", "--batch", "--signal=USR1", job.id)
+    train_in_attempt(2)
+    assert (job.field("RestartCnt"), checkpoints()) == ("1", 1)
+    trainer_of_rank(job, 1).send_signal(signal.SIGKILL)
+    train_in_attempt(3)
+    assert (job.field("RestartCnt"), checkpoints()) == ("1", 1)
+    preempt()
+    train_in_attempt(4)
+    assert (job.field("RestartCnt"), checkpoints()) == ("2", 2)
+    call("scancel", job.id)
+    assert (job.end(), checkpoints()) == (("CANCELLED", 2), 3), job.log
+
+    job = submit(run_dir, *settings)
+    assert job.end() == ("COMPLETED", 0), job.log
+    whole = submit("whole", *settings)
+    assert whole.end() == ("COMPLETED", 0), whole.log
+    assert [line["step"] for line in runs.records(run_dir)] == list(range(1, 151))
+    assert runs.curves(run_dir) == runs.curves(Path("whole"))
+    torch.testing.assert_close(runs.saved_tensors(run_dir), runs.saved_tensors(Path("whole")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["run", AWKWARD])
+def test_a_queued_job_keeps_its_run_directory(submit, data, capsys, monkeypatch, name):
+    first = submit(name, HELD, "optimizer.lr=0.5")
+    Path("link").symlink_to(name)
+    again = ["submit", str(runs.CONFIG), f"data.path={data}", "run.dir=link", HELD]
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_STATES", "RUNNING")
+        assert main(again) == 2
+    assert f"scancel {first.id}" in capsys.readouterr().err
+    call("scancel", first.id)
+    second = submit(name, HELD)
+    assert [load_config(job.folder / "config.yaml").optimizer.lr for job in (first, second)] == [0.5, 3e-3]
+
+
+def test_what_sbatch_refuses_is_shown_and_leaves_no_submission(data, capsys):
+    assert main(["submit", str(runs.CONFIG), f"data.path={data}", "run.dir=run", "--partition=nowhere"]) == 2
+    assert "invalid partition" in capsys.readouterr().err
+    assert not list(Path("run/slurm").iterdir())
+
+
+def test_sbatch_reads_the_printed_script_as_it_was_meant(data, capsys):
+    comment = AWKWARD.replace("\r", "").replace("\n", "") + " \\"
+    options = [f"--sbatch=--comment={comment}", HELD, "--time=1-2", "--nodes=2", "--tasks-per-node=2", "--dry-run"]
+    assert main(["submit", str(runs.CONFIG), f"data.path={data}", f"run.dir={AWKWARD}", *options]) == 0
+    job = Queued(call("sbatch", "--parsable", input=capsys.readouterr().out), Path.cwd())
+    found = [job.field(name) for name in ("Comment", "TimeLimit", "NumNodes", "NumTasks", "Requeue")]
+    assert found == [comment, "1-02:00:00", "2", "4", "1"]
+
+
+def test_the_script_in_launch_runs_by_hand(data, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    script = (Path(__file__).parents[2] / "launch/train.sbatch").read_text()
+    Path("edited.sbatch").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))
+    options = ["--parsable", "--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1"]
+    arguments = [runs.CONFIG, "my run", f"data.path={data}", "parallel.dp=3"]
+    job = Queued(call("sbatch", *options, "edited.sbatch", *arguments), Path.cwd())
+    assert job.end() == ("FAILED", 0)
+    assert "parallel.dp=3 does not fit the job's 2 ranks" in job.log
+    assert job.log.count("starting on") == 1

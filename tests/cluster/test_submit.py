@@ -1,0 +1,186 @@
+"""What `mdlm submit` asks for, writes and refuses; none of it needs SLURM."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from mdlm_megatron.checkpoint.lock import RunLock
+
+from mdlm_megatron.cli import main
+from mdlm_megatron.cluster.allocation import limit_seconds
+from mdlm_megatron.cluster.container import Container
+from mdlm_megatron.cluster.script import render, template
+from mdlm_megatron.cluster.submit import frozen
+from mdlm_megatron.config.files import load_config
+from tests import runs
+from tests.cluster.slurm import AWKWARD
+
+ROOT = Path(__file__).parents[2]
+GPUS = "run.device=auto"
+
+
+@pytest.fixture
+def mdlm(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))  # no sbatch, even on a login node
+
+    def mdlm(*options, status=0):
+        capsys.readouterr()
+        assert main(["submit", str(runs.CONFIG), f"data.path={data}", "run.dir=run", *options]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return mdlm
+
+
+def directives(script):
+    return {line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")}
+
+
+def setting(script, name):
+    """As bash reads it."""
+    settings = script[: script.index("\n# ---- Environment\n")]
+    command = ["/bin/bash", "-s", "config", "run"]
+    done = subprocess.run(command, input=f'{settings}\nprintf "%s\\0" "${{{name}[@]}}"'.encode(), capture_output=True)
+    assert not done.stderr
+    return os.fsdecode(done.stdout).split("\0")[:-1]
+
+
+@given(st.lists(st.text(st.characters(exclude_characters="\0", codec="utf-8")), min_size=1, max_size=4))
+@example([AWKWARD, "\\'\n", "\udcff", "", "~", "\x01a", "\nprogram=(x)"])
+def test_any_text_stays_text(words):
+    script = render(["--nodes=1"], {"run_dir": words[0], "arguments": words, "program": words})
+    assert setting(script, "arguments") == setting(script, "program") == words
+    assert setting(script, "run_dir") == words[:1]
+    assert directives(script) == {"--nodes=1"}
+
+
+def test_a_dry_run_prints_just_the_script(mdlm, tmp_path):
+    options = ["--nodes=2", "--gpus-per-node=4", "--partition=h100", "--account=lab", "--time=8", "--sbatch=--qos=a b"]
+    script = mdlm("--dry-run", GPUS, "parallel.tp=2", *options)
+    assert script.startswith("#!/bin/bash\n") and script.endswith("done\n")
+    assert directives(script) >= {
+        *("--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--cpus-per-task=8", "--partition=h100"),
+        *("--account=lab", "--time=8", "--signal=B:USR1@120", '--qos="a b"', "--requeue", "--open-mode=append"),
+    }
+    assert setting(script, "program") == [sys.executable, "-m", "mdlm_megatron", "train"]
+    assert setting(script, "arguments")[-1] == "run.device=cuda"
+    assert setting(script, "cuda_connections") == ["1"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "tasks", "gpus"),
+    [
+        ([GPUS], 1, 8, True),
+        ([GPUS, "cluster.nodes=2", "cluster.gpus_per_node=2"], 2, 2, True),
+        ([GPUS, "--nodes=2", "--tasks-per-node=2"], 2, 2, False),
+        (["--nodes=2"], 2, 1, False),
+        (["--nodes=2", "parallel.tp=2", "parallel.dp=2"], 2, 2, False),
+    ],
+)
+def test_the_allocation_follows_the_config(mdlm, options, nodes, tasks, gpus):
+    asked = directives(mdlm("--dry-run", *options))
+    assert asked >= {f"--nodes={nodes}", f"--ntasks-per-node={tasks}"}
+    assert [option for option in asked if "gpus" in option] == ([f"--gpus-per-node={tasks}"] if gpus else [])
+
+
+def test_time_limits_are_read_as_slurm_reads_them():
+    minutes = {"90": 90, "1:30": 2, "2:03:00": 123, "1-2": 1560, "1-2:3": 1563, "1-0:0:1": 1441, "0": math.inf}
+    assert {text: limit_seconds(text) / 60 for text in minutes} == minutes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--nodes=3", "--tasks-per-node=1", "parallel.tp=2"], "does not divide the job's 3 ranks"),
+        (["--nodes=2", "--tasks-per-node=2", "parallel.dp=2"], "use dp=4"),
+        ([GPUS, "--nodes=2"], "does not divide train.global_batch=8"),
+        ([GPUS, "train.precision=fp8", "fp8.attention=true"], "fp8.attention=true can't be met"),
+        (["train.precision=fp8"], "needs Transformer Engine on a GPU"),
+        (["data.path=nowhere"], "nowhere"),
+        (["--gpus-per-node=2"], "would leave the GPUs idle"),
+        (["--time=4h"], "not a time limit"),
+        (["--time=5", "--warning=300"], "leaves nothing"),
+        (["--sbatch=--nodes=4"], "use --nodes"),
+        (["--sbatch=--ntasks-per-n=4"], "use --tasks-per-node"),
+        (["--sbatch=--qos high"], "one long option at a time"),
+        (["--partition=a\ntouch hacked"], "line break"),
+        (["--mount=."], "add --pyxis or --apptainer"),
+        (["--apptainer=missing.sif"], "no such image"),
+        (["--pyxis=a#b", "--mount=missing"], "does not exist"),
+        (["--pyxis=a#b", "run.dir=../$(touch hacked)"], "because of its '$'"),
+        (["--apptainer=docker://b", "run.dir=../a,b"], "because of its ','"),
+        ([], "there is no sbatch here"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(mdlm, tmp_path, options, message):
+    assert message in mdlm(*options, status=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_image_sees_every_path_of_the_run_and_the_targets_of_links(mdlm, data, tmp_path, tmp_path_factory):
+    elsewhere, extra = tmp_path_factory.mktemp("elsewhere") / "new run", tmp_path_factory.mktemp("extra")
+    Path("linked").symlink_to(data)
+    Path("image").touch()
+    options = ["--dry-run", GPUS, "data.path=linked", f"run.dir={elsewhere}", f"--mount={extra}"]
+    mounts = ",".join(f"{path}:{path}" for path in sorted(map(str, [tmp_path, data, elsewhere, extra])))
+    module = ["python3", "-m", "mdlm_megatron", "train"]
+
+    script = mdlm(*options, "--pyxis=nvcr.io#nvidia/pytorch:26.08-py3")
+    *places, kept = setting(script, "srun_options")
+    image = "--container-image=nvcr.io#nvidia/pytorch:26.08-py3"
+    assert places == [image, f"--container-mounts={mounts}", f"--container-workdir={tmp_path}"]
+    assert all(f"export {name}=" in script for name in kept.removeprefix("--container-env=").split(","))
+    assert setting(script, "program") == module
+
+    program = setting(mdlm(*options, "--apptainer=image"), "program")
+    assert program == [
+        "apptainer",
+        "exec",
+        "--nv",
+        "--bind",
+        mounts,
+        "--pwd",
+        str(tmp_path),
+        f"{tmp_path}/image",
+        *module,
+    ]
+
+
+def test_a_live_run_directory_is_refused(mdlm):
+    with RunLock(Path("run")):
+        assert "in use by a live job" in mdlm(status=2)
+    assert not Path("run/slurm").exists()
+
+
+def test_an_image_sees_a_mixtures_sources(tmp_path, monkeypatch):
+    for name in ("here", "web", "pair"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "pair/code.bin").touch()
+    monkeypatch.chdir(tmp_path / "here")
+    config = load_config(runs.CONFIG, ["run.dir=run", "data.mixture={../web: 1, ../pair/code: 2, s3://bucket/a: 1}"])
+    mounts = ",".join(f"{tmp_path / name}:{tmp_path / name}" for name in ("here", "pair", "web"))
+    assert f"--container-mounts={mounts}" in Container("pyxis", "a#b").srun_options(config)
+
+
+@given(st.text(st.characters(exclude_characters="\0", codec="utf-8"), min_size=1))
+@example(AWKWARD)
+@example("None")
+@example("a\x85b\u2028c\n\ufeffd")
+def test_the_frozen_config_reads_back_the_same(tmp_path_factory, text):
+    config = load_config(ROOT / "configs/1b-any-order.yaml", [f"run.dir={text}"])
+    config = config.replace(data=config.data.replace(path="", mixture={text: 2, "b": 1e-5}, cache_dir=text))
+    path = tmp_path_factory.mktemp("frozen") / "config.yaml"
+    path.write_text(frozen(config), "utf-8")
+    assert load_config(path) == config
+    assert list(load_config(path).data.mixture) == list(config.data.mixture)
+
+
+def test_launch_holds_the_script():
+    assert (ROOT / "launch/train.sbatch").read_text() == template()
