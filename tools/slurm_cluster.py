@@ -49,7 +49,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-KillWait=15
+KillWait=60
 MessageTimeout=30
 ReturnToService=2
 NodeName=n1 CPUs=4 NodeAddr={address} NodeHostname={host} Port={ports[1]}

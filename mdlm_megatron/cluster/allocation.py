@@ -4,6 +4,7 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 from mdlm_megatron.cluster.plan import H100
@@ -26,7 +27,6 @@ _OURS = {
     "signal": "use --warning",
     "test-only": "use --dry-run",
     "array": "submit each run by itself",
-    "chdir": "submit from that folder",
     "no-requeue": "edit the script that --dry-run prints",
     "wrap": "edit the script that --dry-run prints",
 }
@@ -77,7 +77,7 @@ class Request:
     warning: int | None = None
     extra: tuple[str, ...] = ()
 
-    def options(self) -> list[str]:
+    def options(self, log_folder: Path = Path()) -> list[str]:
         """For sbatch, one word each."""
         allocation = self.allocation
         values = {
@@ -91,7 +91,7 @@ class Request:
             "account": self.account,
             "time": self.time,
             "signal": f"B:USR1@{self._warning()}",
-            "output": "job-%j.log",
+            "output": Path(str(log_folder).replace("%", "%%"), "job-%j.log"),
             "open-mode": "append",
         }
         for option in self.extra:

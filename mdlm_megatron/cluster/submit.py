@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from mdlm_megatron.cluster.allocation import Request
 from mdlm_megatron.cluster.container import Container
 from mdlm_megatron.cluster.script import Setting, render
-from mdlm_megatron.config.files import RESOLVED_HEADER, dump_config
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
 from mdlm_megatron.errors import UserError
@@ -54,13 +55,23 @@ class Job:
         return render(self.request.options(), settings)
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Also quotes what would otherwise be read back as null, or with other line ends."""
+        misread = value.lower() == "none" or not value.isprintable()
+        return super().represent_scalar(tag, value, '"' if misread else style)
+
+
 def frozen(config: Config) -> str:
-    return _FROZEN_HEADER + dump_config(config).removeprefix(RESOLVED_HEADER)
+    settings = config.model_dump(mode="json")
+    return _FROZEN_HEADER + yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def submit(job: Job) -> tuple[str, Path]:
     """Returns the job's id, and the new folder that holds its config, script and log."""
     job.script([])  # whatever it refuses is refused before anything is written
+    if "\\" in str(job.run_dir):
+        raise UserError(f"SLURM can't write a log in {job.run_dir}, because of its backslash; choose another run.dir")
     if not shutil.which("sbatch"):
         raise UserError("there is no sbatch here; submit from a login node, or print the script with --dry-run")
     submissions = job.run_dir / "slurm"
@@ -74,9 +85,8 @@ def submit(job: Job) -> tuple[str, Path]:
     try:
         write_atomically(config, frozen(job.config))
         write_atomically(script, job.script([str(config)]))
-        # The options again, since SBATCH_* variables override a script's. --chdir places the log: a path in --output
-        # would be read as a pattern.
-        printed = _call("sbatch", "--parsable", *job.request.options(), f"--chdir={folder}", str(script))
+        # The options again, since SBATCH_* variables override a script's, and the log's folder may not fit on a line.
+        printed = _call("sbatch", "--parsable", *job.request.options(log_folder=folder), str(script))
     except (UserError, OSError):
         # An sbatch that timed out may have queued the job all the same.
         if not _queued_from(submissions):

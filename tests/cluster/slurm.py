@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-AWKWARD = "a b'c\"d $(touch hacked) `touch hacked` $HOME %j 100% \\n #é\r\n#SBATCH --nodes=9\n*"
+AWKWARD = "a b'c\"d $(touch hacked) `touch hacked` $HOME %j 100% #é\r\n#SBATCH --nodes=9\n*"
 
 
 def call(*command, **options):

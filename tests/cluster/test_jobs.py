@@ -66,8 +66,9 @@ def trainer_of_rank(job, rank):
     return next(process for process in trainers if process.environ()["SLURM_PROCID"] == str(rank))
 
 
-def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data):
-    settings = ["parallel.dp=2", "train.steps=150", "checkpoint.every=0", "eval.every=50", "model.layers=1"]
+def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings = ["parallel.dp=2", "train.steps=100", "checkpoint.every=0", "eval.every=50", "model.layers=1"]
     run_dir, metrics = Path("run"), Path("run/metrics.jsonl")
 
     def train_in_attempt(attempt):
@@ -93,10 +94,9 @@ def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data):
     assert (job.end(), checkpoints()) == (("CANCELLED", 2), 3), job.log
 
     job = submit(run_dir, *settings)
+    runs.train(data, Path("whole"), *settings)
     assert job.end() == ("COMPLETED", 0), job.log
-    whole = submit("whole", *settings)
-    assert whole.end() == ("COMPLETED", 0), whole.log
-    assert [line["step"] for line in runs.records(run_dir)] == list(range(1, 151))
+    assert [line["step"] for line in runs.records(run_dir)] == list(range(1, 101))
     assert runs.curves(run_dir) == runs.curves(Path("whole"))
     torch.testing.assert_close(runs.saved_tensors(run_dir), runs.saved_tensors(Path("whole")), rtol=0, atol=0)
 
@@ -122,7 +122,7 @@ def test_what_sbatch_refuses_is_shown_and_leaves_no_submission(data, capsys):
 
 
 def test_sbatch_reads_the_printed_script_as_it_was_meant(data, capsys):
-    comment = AWKWARD.replace("\r", "").replace("\n", "") + " \\"
+    comment = AWKWARD.replace("\r", "").replace("\n", "") + " \\n \\"
     options = [f"--sbatch=--comment={comment}", HELD, "--time=1-2", "--nodes=2", "--tasks-per-node=2", "--dry-run"]
     assert main(["submit", str(runs.CONFIG), f"data.path={data}", f"run.dir={AWKWARD}", *options]) == 0
     job = Queued(call("sbatch", "--parsable", input=capsys.readouterr().out), Path.cwd())

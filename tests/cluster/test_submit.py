@@ -116,6 +116,7 @@ def test_time_limits_are_read_as_slurm_reads_them():
         (["--pyxis=a#b", "--mount=missing"], "does not exist"),
         (["--pyxis=a#b", "run.dir=../$(touch hacked)"], "because of its '$'"),
         (["--apptainer=docker://b", "run.dir=../a,b"], "because of its ','"),
+        (["run.dir=a\\b"], "because of its backslash"),
         ([], "there is no sbatch here"),
     ],
 )
