@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from mdlm_megatron.checkpoint.lock import RunLock
 
+from mdlm_megatron.checkpoint.lock import RunLock
 from mdlm_megatron.cli import main
 from mdlm_megatron.cluster.allocation import limit_seconds
 from mdlm_megatron.cluster.container import Container
