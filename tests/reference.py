@@ -61,6 +61,17 @@ def attention(q, k, v, visible):
     return scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1) @ v
 
 
+def frequency(a, exponent):
+    plain = a.rope_base**-exponent
+    turns = a.rope_original_length * plain / (2 * torch.pi)
+    if turns > a.rope_high_turns:
+        return plain
+    if turns < a.rope_low_turns:
+        return plain / a.rope_factor
+    share = (turns - a.rope_low_turns) / (a.rope_high_turns - a.rope_low_turns)
+    return share * plain + (1 - share) * plain / a.rope_factor
+
+
 def logits(weights, a, tokens, positions, visible):
     """[b, s, V]."""
 
@@ -71,7 +82,8 @@ def logits(weights, a, tokens, positions, visible):
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
 
     half = a.head_size // 2
-    angles = positions.double()[:, None, :, None] * a.rope_base ** (-torch.arange(half).double() / half)
+    frequencies = torch.tensor([frequency(a, index / half) for index in range(half)], dtype=torch.float64)
+    angles = positions.double()[:, None, :, None] * frequencies
 
     def heads(x, layer, part):
         x = linear(x, f"{layer}.self_attn.{part}_proj").unflatten(-1, (-1, a.head_size)).transpose(1, 2)

@@ -3,20 +3,60 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from mdlm_megatron.checkpoint.folder import Checkpoint
-from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.checkpoint.huggingface.folder import is_huggingface
+from mdlm_megatron.config.schema import Architecture, Config
 from mdlm_megatron.data.tokenizer import check_same_tokenizer
+from mdlm_megatron.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from mdlm_megatron.checkpoint.tensors import Held
 
 
-@dataclass(frozen=True)
-class ModelSource:
+class ModelSource(Protocol):
     """Found before the ranks start, and sent to them."""
 
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def config(self) -> Config:
+        """Its `model`, `objective` and `sample` sections, `data.seq_len` and `data.per_document` describe the model."""
+
+    @property
+    def architecture(self) -> Architecture: ...
+
+    @property
+    def trained_length(self) -> int | None:
+        """None for a model from elsewhere, whose `data.seq_len` is only the most that it takes."""
+
+    @property
+    def tokenizer_owner(self) -> Path:
+        """A local folder with the tokenizer in it."""
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The tokenizer's."""
+
+    @property
+    def rows(self) -> int:
+        """Of the embedding. A model from elsewhere may have more than its tokenizer has ids."""
+
+    @property
+    def lines(self) -> list[str]:
+        """What a run that starts from here tells its user."""
+
+    def check_tokenizer(self, data: Path) -> None:
+        """`data` holds the tokenizer that the model is about to be used with."""
+
+    def load(self, held: Iterable["Held"]) -> None:
+        """Fills this rank's weights in place, and zeroes their padding. A collective."""
+
+
+@dataclass(frozen=True)
+class CheckpointSource:
     checkpoint: Checkpoint
 
     @property
@@ -24,24 +64,56 @@ class ModelSource:
         return self.checkpoint.path
 
     @property
+    def config(self) -> Config:
+        return self.checkpoint.info.config
+
+    @property
     def architecture(self) -> Architecture:
-        return self.checkpoint.info.config.model
+        return self.config.model
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.config.data.seq_len
+
+    @property
+    def tokenizer_owner(self) -> Path:
+        return self.path
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.checkpoint.vocabulary
+
+    @property
+    def rows(self) -> int:
+        return self.vocabulary.size
 
     @property
     def lines(self) -> list[str]:
-        """What a run that starts from here tells its user."""
         return [f"weights and architecture from {self.path}"]
 
     def check_tokenizer(self, data: Path) -> None:
-        """`data` holds the tokenizer that the model is about to be used with."""
         check_same_tokenizer(data, self.path)
 
     def load(self, held: Iterable["Held"]) -> None:
-        """Fills this rank's weights in place, and zeroes their padding. A collective."""
         from mdlm_megatron.checkpoint.tensors import load_tensors
 
         load_tensors(held, self.path)
 
 
 def find_model(name: str | Path, setting: str = "") -> ModelSource:
-    return ModelSource(Checkpoint.find(Path(name), setting))
+    """`name` is a run directory, a checkpoint, a Hugging Face folder, or a name on its hub."""
+    if not is_huggingface(name):
+        return CheckpointSource(Checkpoint.find(Path(name), setting))
+    from mdlm_megatron.checkpoint.huggingface.source import HuggingFaceSource
+
+    return HuggingFaceSource.find(str(name), setting)
+
+
+def find_architecture(name: str | Path, setting: str = "") -> Architecture:
+    """Reads and downloads no weights."""
+    if not is_huggingface(name):
+        return find_model(name, setting).architecture
+    from mdlm_megatron.checkpoint.huggingface.config import read_config
+    from mdlm_megatron.checkpoint.huggingface.folder import find_config
+
+    return read_config(find_config(str(name), setting)).architecture

@@ -12,11 +12,12 @@ from mdlm_megatron.errors import UserError
 if TYPE_CHECKING:
     from mdlm_megatron.inference.api import Model
 
+MODEL_HELP = "a run directory, a checkpoint, or a Hugging Face folder or name"
 _KEYS = ("parallel.tp", "parallel.pp", "parallel.dp", "parallel.timeout_minutes", "run.device", "train.precision")
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=Path, help="a run directory or a checkpoint")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=", ".join(_KEYS))
     parser.add_argument("--batch-size", metavar="N", type=int, help="samples per replica at a time")
 

@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
         options = {name: getattr(arguments, name) for name in Decoding.model_fields}
         options |= {"stop": arguments.stop + arguments.stop_id, "ignore_eos": arguments.ignore_eos}
         records = read_records(arguments.input) if arguments.input else [("--prompt", {"prompt": arguments.prompt})]
-        live = LiveText(model.checkpoint.path) if not arguments.input and sys.stderr.isatty() else None
+        live = LiveText(model.source.tokenizer_owner) if not arguments.input and sys.stderr.isatty() else None
         results = model.generate_records(records, live, **options)
         to_terminal = not arguments.out and sys.stdout.isatty()
         if arguments.plain or (to_terminal and not arguments.input):

@@ -1,8 +1,8 @@
 """The `model` section."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from mdlm_megatron.config.section import PathText, Section
 from mdlm_megatron.errors import divisors, one_of
@@ -31,6 +31,14 @@ class Architecture(Section):
     """The output layer uses the embedding's weights."""
     rope_base: PositiveFloat = 10_000.0
     """The base of RoPE's frequencies."""
+    rope_factor: Annotated[float, Field(ge=1)] = 1.0
+    """Llama 3's RoPE scaling divides the slow frequencies by this; 1 turns it off."""
+    rope_original_length: PositiveInt = 8192
+    """With `rope_factor`: the length over which a frequency's turns are counted."""
+    rope_low_turns: PositiveFloat = 1.0
+    """With `rope_factor`: a frequency with fewer turns is slow (`low_freq_factor` in Hugging Face's configs)."""
+    rope_high_turns: PositiveFloat = 4.0
+    """With `rope_factor`: one with more turns stays as it is (`high_freq_factor`), and those between are blended."""
     norm_eps: PositiveFloat = 1e-5
     """RMSNorm's epsilon."""
 
@@ -85,11 +93,16 @@ class Architecture(Section):
             raise ValueError(
                 f"RoPE needs an even head size, not {self.head_size}; use model.head_dim={self.head_size + 1}"
             )
+        if self.rope_high_turns <= self.rope_low_turns:
+            raise ValueError(
+                f"model.rope_high_turns={self.rope_high_turns} must be above model.rope_low_turns={self.rope_low_turns}"
+            )
         return self
 
 
 class ModelConfig(Architecture):
     init_from: PathText | None = None
-    """A run or checkpoint whose weights start this run. Its architecture replaces the settings above."""
+    """A run, a checkpoint, or a Hugging Face folder or name whose weights start this run. Its architecture replaces
+    the settings above."""
     init_std: PositiveFloat = 0.02
     """Deviation of the initial weights; over `sqrt(2 * layers)` for those that write to the residual."""

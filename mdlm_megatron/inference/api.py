@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ValidationError
 
 from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.checkpoint.source import CheckpointSource, find_model
 from mdlm_megatron.config.files import explain
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.layout import resolve_parallel, world_size
@@ -16,7 +18,7 @@ from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.console import Progress, say
 from mdlm_megatron.data.manifest import Manifest
 from mdlm_megatron.data.records import checked_text
-from mdlm_megatron.data.tokenizer import check_same_tokenizer, load_tokenizer
+from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.diffusion.trajectory import GIVEN
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.inference import results
@@ -34,10 +36,11 @@ Records = Iterable[tuple[str, Record]]  # each with its place, for messages
 
 _TOKENS_PER_BATCH = 16_384
 _MOST_SAMPLES_PER_BATCH = 64
+_USUAL_LENGTH = 2048  # for a model from elsewhere, whose limit may be far above what it is given
 
 
 def load(path: str | Path, **settings: Any) -> "Model":
-    """`path` is a run directory or a checkpoint. `settings` are those of `Model`."""
+    """`path` is a run directory, a checkpoint, or a Hugging Face folder or name. `settings` are those of `Model`."""
     model = Model(path, **settings)
     model.start()
     return model
@@ -58,8 +61,10 @@ class Model:
         batch_size: int | None = None,
         timeout_minutes: int = 30,
     ) -> None:
-        self.checkpoint = Checkpoint.find(Path(path))
-        self.config, self.tokenizer = self.checkpoint.info.config, load_tokenizer(self.checkpoint.path)
+        self.source = source = find_model(path)
+        self.config, self.tokenizer = source.config, load_tokenizer(source.tokenizer_owner)
+        # Rows that belong to no token stay in the softmax, as they do in transformers.
+        self.vocabulary = replace(source.vocabulary, size=source.rows)
         self.limit = self.config.data.seq_len or 0
         member = outer_member()
         try:
@@ -72,10 +77,17 @@ class Model:
         _check_choice("train.precision", precision, ("auto", "fp32", "bf16"))
         self.device = resolve_device(device, 1 if member else world_size(self.layout))
         self.precision = {"cpu": "fp32", "cuda": "bf16"}[self.device] if precision == "auto" else precision
-        fitting = min(max(_TOKENS_PER_BATCH // self.limit, 1), _MOST_SAMPLES_PER_BATCH)
+        usual = source.trained_length or min(self.limit, _USUAL_LENGTH)
+        fitting = min(max(_TOKENS_PER_BATCH // usual, 1), _MOST_SAMPLES_PER_BATCH)
         self.batch_size = fitting if batch_size is None else _at_least("batch_size", batch_size, 1)
-        self._reader, self._key = Reader(self.tokenizer, self.limit), uuid.uuid4()
+        self._reader, self._key = Reader(self.tokenizer, self.limit, source.rows), uuid.uuid4()
         self._ranks: Ranks | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if not isinstance(self.source, CheckpointSource):
+            raise AttributeError(f"{self.source.path} is a Hugging Face folder, not a checkpoint; use .source")
+        return self.source.checkpoint
 
     def __enter__(self) -> Self:
         return self
@@ -91,14 +103,14 @@ class Model:
             layout = self.layout
             if is_lead():
                 say(
-                    f"{self.checkpoint.path}: {self.config.objective.name} on {self.device}, "
+                    f"{self.source.path}: {self.config.objective.name} on {self.device}, "
                     f"precision={self.precision} tp={layout.tp} pp={layout.pp} dp={layout.dp} "
                     f"batch_size={self.batch_size}"
                 )
             # Always the local layers: a checkpoint does not depend on the back end that trained it.
             kernels = Kernels(precision="fp32" if self.precision == "fp32" else "bf16")
             ranks = Ranks(world_size(layout), self.device)
-            ranks.call(_open, self._key, self.checkpoint, layout, self.device, kernels)
+            ranks.call(_open, self._key, self.source, layout, self.device, kernels)
             self._ranks = ranks
         return self._ranks
 
@@ -120,10 +132,10 @@ class Model:
         self, records: Records, watch: Callable[[Canvas], None] | None = None, **asked: Any
     ) -> Iterator[Result]:
         """Checks everything now, and decodes as the result is read."""
-        eos, more = self.checkpoint.vocabulary.eos_id, asked.get("stop")
+        eos, more = self.vocabulary.eos_id, asked.get("stop")
         more = [more] if isinstance(more, str | int) else more or []
         asked["stop"] = [*([] if asked.pop("ignore_eos", False) else [eos]), *map(self._stop_token, more)]
-        options = resolve_decoding(self.config, self.checkpoint.vocabulary, asked)
+        options = resolve_decoding(self.config, self.vocabulary, asked)
         prompts = [
             self._reader.prompt(record, number, place, options.length, infilling=options.decoder != "causal")
             for number, (place, record) in enumerate(records, 1)
@@ -148,7 +160,7 @@ class Model:
             if item.steps is None and objective == "causal" and len(item.tokens) < 2:
                 raise UserError(f"{place}: a causal model predicts nothing in a text of one token")
         check_decoder(decoder or objective, objective)
-        eos = self.checkpoint.vocabulary.eos_id
+        eos = self.vocabulary.eos_id
         self._warn_if_across_documents(any(i.steps is not None and eos in i.tokens[i.steps == GIVEN] for i in items))
         draws = 1 if objective == "causal" else _at_least("samples", samples, 1)
         rounds = self._in_rounds("score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size))
@@ -160,13 +172,17 @@ class Model:
         """The bound on a prepared split, or on `samples` of its samples. Any-order models try `orders` orders each."""
         manifest, objective = Manifest.find(Path(data), "--data "), self.config.objective
         _check_choice("--split", split, list(manifest.splits))
-        check_same_tokenizer(Path(data), self.checkpoint.path)
+        self.source.check_tokenizer(Path(data))
         if orders is not None and objective.name != "any_order":
             raise UserError(f"orders has no meaning for a model trained as {objective.name}; leave it out")
         draws = _at_least("orders", 4 if orders is None else orders, 1) if objective.name == "any_order" else 1
         limit = None if samples is None else _at_least("samples", samples, 1)
-        found = self.start().call(_call, self._key, "evaluate", Path(data), split, self.batch_size, limit, draws)
-        return results.evaluation(found, self.config, manifest.splits[split], draws)
+        length = self.source.trained_length or min(manifest.seq_len, self.limit)
+        found = self.start().call(
+            _call, self._key, "evaluate", Path(data), split, length, self.batch_size, limit, draws
+        )
+        config = self.config.replace(data=self.config.data.replace(seq_len=length))
+        return results.evaluation(found, config, manifest.splits[split], draws)
 
     def _in_rounds[T](
         self, method: str, items: list[T], batches: int, arguments: tuple[Any, ...], shown: bool = True

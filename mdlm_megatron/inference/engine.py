@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import batched
 from pathlib import Path
 
 import torch
 
-from mdlm_megatron.checkpoint.folder import Checkpoint
-from mdlm_megatron.checkpoint.tensors import load_tensors, model_weights
+from mdlm_megatron.checkpoint.source import ModelSource
+from mdlm_megatron.checkpoint.tensors import model_weights
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.config.schema import ParallelConfig
@@ -29,14 +30,14 @@ from mdlm_megatron.parallel.world import join
 
 class Engine:
     def __init__(
-        self, member: Member, checkpoint: Checkpoint, layout: ParallelConfig, device: Device, kernels: Kernels
+        self, member: Member, source: ModelSource, layout: ParallelConfig, device: Device, kernels: Kernels
     ) -> None:
-        self._trained, self._vocabulary = checkpoint.info.config, checkpoint.vocabulary
+        self._trained, self._vocabulary = source.config, replace(source.vocabulary, size=source.rows)
         self._objective = build_objective(self._trained.objective, self._vocabulary)
         with ExitStack() as stack:
             self._world = stack.enter_context(join(member, layout, device))
             chunks = build_chunks(self._world, self._trained.model, self._vocabulary, kernels)
-            load_tensors(model_weights(chunks), checkpoint.path)
+            source.load(model_weights(chunks))
             self._pipeline = Pipeline(self._world, chunks)
             self.close = stack.pop_all().close
 
@@ -62,9 +63,10 @@ class Engine:
 
         return self._merged([bound(item) if item.steps is None else next(exact) for item in own])
 
-    def evaluate(self, folder: Path, split: str, batch_size: int, limit: int | None, draws: int) -> Evaluation:
-        data = self._trained.data
-        dataset = Dataset(folder, split, data.seq_len or 0, data.per_document)
+    def evaluate(
+        self, folder: Path, split: str, length: int, batch_size: int, limit: int | None, draws: int
+    ) -> Evaluation:
+        dataset = Dataset(folder, split, length, self._trained.data.per_document)
         return evaluate(self._pipeline, self._objective, dataset, batch_size, limit, draws)
 
     def _share[T](self, items: Sequence[T]) -> Sequence[T]:

@@ -48,6 +48,7 @@ class Reader:
 
     tokenizer: Tokenizer
     limit: int
+    rows: int = 0  # of the embedding, where it has more than the tokenizer has ids
 
     def prompt(self, record: Record, number: int, place: str, length: int, infilling: bool) -> Prompt:
         text, listed = (find_field(record, name) for name in ("prompt", "tokens"))
@@ -96,7 +97,7 @@ class Reader:
         return text
 
     def _tokens(self, record: Record, key: str, place: str) -> np.ndarray:
-        return _integers(record, key, place, 0, self.tokenizer.info.vocabulary.size - 1)
+        return _integers(record, key, place, 0, max(self.tokenizer.info.vocabulary.size, self.rows) - 1)
 
     def with_markers(self, text: str, starts_a_text: bool = True) -> np.ndarray:
         """In a prompt, unlike in a corpus, the mask and end-of-text tokens may be spelled out."""

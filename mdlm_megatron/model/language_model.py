@@ -137,9 +137,9 @@ class DiffusionLM(LanguageModule):
             self._check_targets(batch.targets)
         device = next(self.parameters()).device
         fused = device.type == "cuda" if self._fused is None else self._fused
-        batch = batch.to(device)
+        batch, architecture = batch.to(device), self.architecture
         plan = AttentionPlan(
-            Rotation.at(batch.positions, self.architecture.head_size, self.architecture.rope_base, fused),
+            Rotation.at(batch.positions, architecture.head_size, architecture.rope_base, fused, architecture),
             batch.visibility.kind,
             choose_kernel(batch.visibility, batch.used_slots or length, self.config.params_dtype),
             partial(cache.update, slots=batch.slots, used=batch.used_slots)

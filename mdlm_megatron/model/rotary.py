@@ -1,11 +1,14 @@
 """RoPE from each row's own position, in the half-split layout of Llama checkpoints."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from mdlm_megatron.config.model import Architecture
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,17 @@ class Rotation:
     fused: bool
 
     @classmethod
-    def at(cls, positions: Tensor, head_size: int, base: float, fused: bool) -> Self:
-        """positions is [b, s]."""
+    def at(
+        cls, positions: Tensor, head_size: int, base: float, fused: bool, scaling: Architecture | None = None
+    ) -> Self:
+        """positions is [b, s]. `scaling` has the settings of Llama 3's."""
         exponents = torch.arange(0, head_size, 2, device=positions.device).float() / head_size
-        angles = positions.t().contiguous().float()[:, :, None, None] * (1 / base**exponents)
+        frequencies = 1 / base**exponents
+        if scaling and scaling.rope_factor != 1:
+            turns = frequencies * (scaling.rope_original_length / math.tau)
+            kept = ((turns - scaling.rope_low_turns) / (scaling.rope_high_turns - scaling.rope_low_turns)).clamp(0, 1)
+            frequencies = torch.lerp(frequencies / scaling.rope_factor, frequencies, kept)
+        angles = positions.t().contiguous().float()[:, :, None, None] * frequencies
         return cls(angles.cos(), angles.sin(), fused)
 
     def __call__(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

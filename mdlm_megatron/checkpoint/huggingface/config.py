@@ -1,0 +1,196 @@
+"""Reads a config.json of transformers 4 or 5, and refuses by name what our model would not reproduce."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt, ValidationError
+
+from mdlm_megatron.checkpoint.huggingface.folder import read_json
+from mdlm_megatron.config.files import explain
+from mdlm_megatron.config.schema import Architecture, ObjectiveConfig, SampleConfig
+from mdlm_megatron.config.section import Section
+from mdlm_megatron.errors import UserError, one_of
+
+MODEL_TYPE = "mdlm_megatron"
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+FORMAT_VERSION = 1
+
+# What transformers takes for a key that is left out, where that differs from Llama's.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131_072},
+    "qwen2": {"num_key_value_heads": 32, "max_position_embeddings": 32_768},
+    "qwen3": {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "head_dim": 128},
+}
+# The values that each key may have, beside null.
+_STOCK_ONLY: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "mlp_bias": (False,),
+    "rope_interleaved": (False,),
+    "per_layer_config": ({},),
+}
+_LLADA_ONLY: dict[str, tuple[Any, ...]] = {
+    "architectures": (["LLaDAModelLM"],),
+    "block_type": ("llama",),
+    "activation_type": ("silu",),
+    "layer_norm_type": ("rms",),
+    "layer_norm_with_affine": (True,),
+    "block_group_size": (1,),
+    "rope": (True,),
+    "clip_qkv": (),
+} | dict.fromkeys(
+    (
+        *("alibi", "attention_layer_norm", "bias_for_layer_norm", "include_bias"),
+        *("input_emb_norm", "multi_query_attention", "scale_logits"),
+    ),
+    (False,),
+)
+_LLADA_KEYS = {
+    "n_layers": "num_hidden_layers",
+    "d_model": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "mlp_hidden_size": "intermediate_size",
+    "max_sequence_length": "max_position_embeddings",
+    "embedding_size": "vocab_size",
+    "weight_tying": "tie_word_embeddings",
+}
+
+
+class Usage(Section):
+    """How the weights are to be run: the key `mdlm` of config.json, which every folder of ours has."""
+
+    format_version: int = FORMAT_VERSION
+    family: str
+    objective: ObjectiveConfig
+    sample: SampleConfig = SampleConfig()
+    seq_len: PositiveInt | None = None  # None: it was not trained here
+    per_document: bool = False
+
+
+@dataclass(frozen=True)
+class Described:
+    architecture: Architecture
+    rows: int
+    longest: int
+    usage: Usage
+
+
+class _Fields:
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self.path, self.values = path, values
+
+    def refuse(self, key: str, instead: str) -> UserError:
+        return UserError(f"{self.path}: {key}={json.dumps(self.values.get(key))[:200]} is not supported; {instead}")
+
+    def only(self, allowed: dict[str, tuple[Any, ...]]) -> None:
+        for key, values in allowed.items():
+            if self.values.get(key) not in (None, *values):
+                raise self.refuse(key, f"only {one_of(map(json.dumps, values or [None]))} can be reproduced")
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = default if self.values.get(key) is None else self.values[key]
+        if not isinstance(value, int | float) or isinstance(value, bool) or not value >= 1 or value % 1:
+            raise UserError(f"{self.path}: {key} must be a positive whole number, not {json.dumps(value)[:200]}")
+        return int(value)
+
+    def flag(self, key: str) -> bool:
+        self.only({key: (True, False)})
+        return bool(self.values.get(key))
+
+    def mapping(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self.values.get(key) or {}, dict):
+            raise self.refuse(key, "it must be a JSON object")
+        return value
+
+
+def read_config(path: Path) -> Described:
+    fields = _Fields(path, read_json(path))
+    kind = fields.values.get("model_type")
+    if kind not in (*FAMILIES, "llada", MODEL_TYPE):
+        raise fields.refuse("model_type", f"use a {one_of([*FAMILIES, 'llada'])} model, or one from mdlm export")
+    fields.only({"quantization_config": ()})
+    try:
+        usage = _usage(fields, kind)
+        if kind == "llada":
+            _translate_llada(fields)
+        elif kind != MODEL_TYPE:
+            _check_stock(fields, kind)
+        longest = fields.count("max_position_embeddings", 2048)
+        return Described(_architecture(fields, usage.family, longest), fields.count("vocab_size"), longest, usage)
+    except ValidationError as error:
+        raise UserError(f"{path}: {explain(error)}") from None
+
+
+def _usage(fields: _Fields, kind: str) -> Usage:
+    if kind == MODEL_TYPE or "mdlm" in fields.values:
+        ours = fields.mapping("mdlm")
+        if ours.get("format_version") != FORMAT_VERSION or ours.get("family") not in tuple(FAMILIES):
+            raise fields.refuse("mdlm", f"this release reads format_version {FORMAT_VERSION}; upgrade mdlm-megatron")
+        return Usage.model_validate(ours if kind == MODEL_TYPE else ours | {"family": kind})
+    if kind == "llada":
+        return Usage(family="qwen2" if fields.flag("include_qkv_bias") else "llama", objective=ObjectiveConfig())
+    bidirectional = fields.values.get("is_causal") is False
+    return Usage(family=kind, objective=ObjectiveConfig(name="mdlm" if bidirectional else "causal"))
+
+
+def _translate_llada(fields: _Fields) -> None:
+    fields.only(_LLADA_ONLY)
+    given = {"weight_tying": True, "rms_norm_eps": 1e-5} | fields.values
+    if not given.get("mlp_hidden_size"):
+        given["mlp_hidden_size"] = fields.count("mlp_ratio", 4) * fields.count("d_model")
+    fields.values = given | {stock: given[key] for key, stock in _LLADA_KEYS.items() if given.get(key) is not None}
+
+
+def _check_stock(fields: _Fields, family: str) -> None:
+    fields.values = values = _DEFAULTS.get(family, {}) | fields.values
+    fields.only(_STOCK_ONLY | {"architectures": tuple([FAMILIES[family] + end] for end in ("ForCausalLM", "Model"))})
+    if any(name.startswith("AutoModel") for name in fields.mapping("auto_map")):
+        raise fields.refuse("auto_map", "the model has code of its own, which is never run")
+    if values.get("layer_types") not in (None, ["full_attention"] * min(fields.count("num_hidden_layers"), 10_000)):
+        raise fields.refuse("layer_types", "every layer must have full_attention, with no sliding window")
+    if family == "mistral":
+        windowed = values["sliding_window"] is not None
+    else:
+        windowed = fields.flag("use_sliding_window") and not values.get("layer_types")
+        windowed &= values.get("max_window_layers", 28) != fields.count("num_hidden_layers")
+    if windowed and fields.count("sliding_window", 4096) < fields.count("max_position_embeddings", 2048):
+        raise fields.refuse("sliding_window", "use a model without a sliding window")
+
+
+def _architecture(fields: _Fields, family: str, longest: int) -> Architecture:
+    heads = fields.count("num_attention_heads")
+    settings = {
+        "layers": fields.count("num_hidden_layers"),
+        "hidden": fields.count("hidden_size"),
+        "heads": heads,
+        "kv_heads": fields.count("num_key_value_heads", heads),
+        "head_dim": fields.count("head_dim", fields.count("hidden_size") // heads),
+        "ffn_hidden": fields.count("intermediate_size"),
+        "qk_norm": family == "qwen3",
+        "qkv_bias": family == "qwen2" or (family != "mistral" and fields.flag("attention_bias")),
+        "tie_embeddings": fields.flag("tie_word_embeddings"),
+        "norm_eps": fields.values.get("rms_norm_eps", 1e-6),
+    }
+    return Architecture.model_validate(settings | _rope(fields, longest))
+
+
+def _rope(fields: _Fields, longest: int) -> dict[str, Any]:
+    """Version 4 writes `rope_theta` and `rope_scaling`; version 5 has both in `rope_parameters`."""
+    key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
+    outer = {name: fields.values[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields.values}
+    rope = outer | fields.mapping("rope_parameters") | fields.mapping(key)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    _Fields(fields.path, rope).only({"partial_rotary_factor": (1,)})
+    if kind not in ("default", "llama3") or any(isinstance(value, dict) for value in rope.values()):
+        raise fields.refuse(key, "only plain RoPE and rope_type llama3 can be reproduced")
+    found = {"rope_base": rope.get("rope_theta", 10_000)}
+    if kind == "llama3":
+        found |= {
+            "rope_factor": rope.get("factor"),
+            "rope_low_turns": rope.get("low_freq_factor"),
+            "rope_high_turns": rope.get("high_freq_factor"),
+            "rope_original_length": rope.get("original_max_position_embeddings", longest),
+        }
+    return found

@@ -1,0 +1,114 @@
+"""A Hugging Face folder as a `ModelSource`."""
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import torch
+
+from mdlm_megatron.checkpoint.huggingface.config import Described, read_config
+from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, fetch_rest, find_config, read_json
+from mdlm_megatron.checkpoint.huggingface.weights import Weights
+from mdlm_megatron.config.schema import Architecture, Config
+from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.data.tokenizer_setup import store_huggingface_tokenizer
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from mdlm_megatron.checkpoint.tensors import Held
+
+
+@dataclass(frozen=True)
+class HuggingFaceSource:
+    """`name` is what the user called it. `tokenizer_owner` lasts as long as the process that found the model."""
+
+    name: str
+    path: Path
+    described: Described
+    weights: Weights
+    tokenizer_owner: Path
+    tokenizer_info: TokenizerInfo
+    notes: list[str]
+
+    @classmethod
+    def find(cls, name: str, setting: str = "", mask_token: str | None = None, eos_token: str | None = None) -> Self:
+        config = find_config(name, setting)
+        folder, described = config.parent, read_config(config)
+        fetch_rest(name, setting, folder)
+        weights = Weights.open(folder, described.architecture, described.rows)
+        owner = Path(tempfile.mkdtemp(prefix="mdlm-tokenizer-"))
+        atexit.register(shutil.rmtree, owner, ignore_errors=True)
+        notes = _store_tokenizer(folder, owner, mask_token, eos_token)
+        info = TokenizerInfo.read(owner / FOLDER)
+        vocabulary = info.vocabulary
+        if set(range(described.rows, vocabulary.size)) - {vocabulary.mask_id, vocabulary.eos_id}:
+            raise UserError(
+                f"{folder / 'tokenizer.json'} has more ids than the {described.rows:,} rows that {config} gives the "
+                "embedding; use the model's own tokenizer"
+            )
+        if vocabulary.size > described.rows:
+            notes.append(f"the embedding grows from {described.rows:,} to {vocabulary.size:,} rows, by its mean row")
+        return cls(name, folder, described, weights, owner, info, notes)
+
+    @property
+    def config(self) -> Config:
+        usage, path = self.described.usage, str(self.path)
+        data = {"path": path, "seq_len": usage.seq_len or self.described.longest, "per_document": usage.per_document}
+        sections = {"model": dict(self.architecture), "objective": usage.objective, "sample": usage.sample}
+        return Config.model_validate({"run": {"dir": path}, "data": data} | sections)
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.described.architecture
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.described.usage.seq_len
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.tokenizer_info.vocabulary
+
+    @property
+    def rows(self) -> int:
+        return max(self.described.rows, self.vocabulary.size)
+
+    @property
+    def lines(self) -> list[str]:
+        spare = self.rows - self.vocabulary.size
+        left_out = [f"the embedding's last {spare:,} rows belong to no token, and are left out"] if spare else []
+        return [f"weights and architecture from {self.path}", *self.notes, *left_out]
+
+    def check_tokenizer(self, data: Path) -> None:
+        theirs = TokenizerInfo.read(data / FOLDER)
+        if theirs.fingerprint != self.tokenizer_info.fingerprint:
+            name = self.path if "@" in self.name else self.name  # --tokenizer takes no revision
+            raise UserError(
+                f"data.path={data} was prepared with the tokenizer {theirs}, but {self.name} has "
+                f"{self.tokenizer_info}; prepare the data with --tokenizer {name}"
+            )
+
+    @torch.no_grad()
+    def load(self, held: Iterable["Held"]) -> None:
+        for item in held:
+            item.flat.zero_()
+            for piece in item.pieces:
+                self.weights.fill(piece.view(item.flat), piece.name, piece.offset)
+
+
+def _store_tokenizer(folder: Path, owner: Path, mask_token: str | None, eos_token: str | None) -> list[str]:
+    main = folder / "tokenizer.json"
+    if not main.is_file() and not all((folder / name).is_file() for name in ("vocab.json", "merges.txt")):
+        raise UserError(f"{main} is missing; save the model's tokenizer beside its {CONFIG}, with save_pretrained")
+    try:
+        return store_huggingface_tokenizer(str(folder.absolute()), owner, mask_token, eos_token)
+    except UserError as error:
+        for path in filter(Path.is_file, (main, folder / "special_tokens_map.json", folder / "added_tokens.json")):
+            read_json(path)  # names the file, if one is broken
+        reason = str(error).partition("\n")[0].replace("--tokenizer", "the tokenizer.json in")
+        raise UserError(reason) from None

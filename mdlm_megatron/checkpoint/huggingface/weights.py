@@ -1,0 +1,133 @@
+"""Reads boxes of a model's safetensors files, after checking every name and shape against its config."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, INDEX, WEIGHTS, read_weight_map
+from mdlm_megatron.checkpoint.huggingface.names import EMBEDDING, HEAD, Shape, output_biases, shapes, stock_name
+from mdlm_megatron.config.schema import Architecture
+from mdlm_megatron.errors import UserError
+
+Box = tuple[slice, ...]
+
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    name: str  # as the file has it
+    shape: Shape
+    dtype: str
+
+    def read(self, box: Box) -> Tensor:
+        # Opened each time, since what was read of a mapped file counts as memory until it is closed.
+        with _opened(self.path) as file:
+            return file.get_slice(self.name)[box]
+
+    def in_parts(self, rows: range) -> Iterator[Tensor]:
+        return (self.read((slice(at, min(at + _ROWS_AT_ONCE, rows.stop)),)) for at in rows[::_ROWS_AT_ONCE])
+
+
+@dataclass(frozen=True)
+class Weights:
+    """By stock name. A tied head is among the entries only if it is stored beside the embedding."""
+
+    entries: dict[str, _Entry]
+    tied: bool
+
+    @classmethod
+    def open(cls, folder: Path, architecture: Architecture, rows: int) -> Self:
+        listing, found = _entries(folder)
+        tied = architecture.tie_embeddings
+        if tied and HEAD in found and EMBEDDING not in found:
+            found[EMBEDDING] = found.pop(HEAD)
+        entries = {}
+        for name, shape in shapes(architecture.replace(tie_embeddings=tied and HEAD not in found), rows):
+            if name not in found:
+                hint = "; if the head is tied, set tie_word_embeddings there" if name == HEAD else ""
+                raise UserError(f"{listing} has no tensor {name}, which {folder / CONFIG} calls for{hint}")
+            entries[name] = entry = found.pop(name)
+            if entry.shape != shape:
+                raise UserError(
+                    f"{entry.path}: {entry.name} has shape {list(entry.shape)}, "
+                    f"but {folder / CONFIG} calls for {list(shape)}"
+                )
+            if entry.dtype not in _DTYPES:
+                raise UserError(f"{entry.path}: {entry.name} is {entry.dtype}; use weights in F32, BF16 or F16")
+        for name in output_biases(architecture):
+            if (bias := found.pop(name, None)) and bias.read((slice(None),)).any():
+                raise UserError(f"{bias.path}: {bias.name} is not zero; attention_bias is supported on q, k and v only")
+        for name, entry in found.items():
+            if not name.endswith(".rotary_emb.inv_freq"):  # old versions of transformers saved RoPE's frequencies
+                raise UserError(f"{entry.path} holds {entry.name}, which is no part of the model in {folder / CONFIG}")
+        return cls(entries, tied)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return _DTYPES[self.entries[name].dtype]
+
+    def read(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        whole = torch.empty(shape, dtype=dtype)
+        self.fill(whole, name, (0,) * len(shape))
+        return whole
+
+    def fill(self, target: Tensor, name: str, offset: Shape) -> None:
+        """With the box at `offset`. A row past the stored ones is their mean, whose logit is the mean logit."""
+        entry = self.entries[name]
+        rows, *columns = (slice(at, at + size) for at, size in zip(offset, target.shape, strict=True))
+        stored = range(entry.shape[0])[rows]
+        if stored:
+            target[: len(stored)] = entry.read((slice(stored.start, stored.stop), *columns))
+        if len(stored) < len(target):
+            total = sum(part.double().sum(0) for part in entry.in_parts(range(entry.shape[0])))
+            target[len(stored) :] = torch.as_tensor(total / entry.shape[0]).to(self.dtype(name))[tuple(columns)]
+        if name == EMBEDDING and self.tied and (head := self.entries.get(HEAD)):
+            pairs = zip(entry.in_parts(stored), head.in_parts(stored), strict=True)
+            if not all(torch.equal(first, second) for first, second in pairs):
+                raise UserError(
+                    f"{head.path}: {head.name} differs from {entry.name}, though {CONFIG} ties them; "
+                    "set tie_word_embeddings to false there to use both"
+                )
+
+
+def _entries(folder: Path) -> tuple[Path, dict[str, _Entry]]:
+    """Also returns the file that says which tensors there are."""
+    sharded = (folder / INDEX).exists() and not (folder / WEIGHTS).exists()
+    if not sharded and not (folder / WEIGHTS).exists():
+        raise UserError(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}; pickled weights such as pytorch_model.bin are never loaded, "
+            "so save them again with save_pretrained"
+        )
+    listed = read_weight_map(folder) if sharded else {}
+    entries: dict[str, _Entry] = {}
+    for path in (folder / name for name in sorted(set(listed.values())) or [WEIGHTS]):
+        if not path.is_file():
+            raise UserError(f"{path} is missing, though {INDEX} lists it; download or copy the model again")
+        with _opened(path) as file:
+            names = file.keys()
+            if absent := [name for name in listed.keys() - names if listed[name] == path.name]:
+                raise UserError(f"{path} has no tensor {min(absent)}, though {INDEX} puts it there")
+            for name in names:
+                if stock_name(name) in entries:
+                    raise UserError(f"{path} holds {name}, and so does {entries[stock_name(name)].path}")
+                header = file.get_slice(name)
+                entries[stock_name(name)] = _Entry(path, name, tuple(header.get_shape()), header.get_dtype())
+    return folder / (INDEX if sharded else WEIGHTS), entries
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is cut short or damaged ({error}); download or copy it again") from None
