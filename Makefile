@@ -6,7 +6,7 @@ QUICKSTART := runs/quickstart
 
 install: $(READY)
 
-$(READY): pyproject.toml requirements.lock tools/install.sh
+$(READY): pyproject.toml requirements.lock tests/transformers5.lock tools/install.sh
 	bash tools/install.sh
 	touch $@
 
@@ -35,3 +35,5 @@ lint: $(READY)
 lock: $(READY)
 	UV_SYSTEM_CERTS=1 .bootstrap/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.12 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
+	echo 'transformers>=5,<6' | UV_SYSTEM_CERTS=1 .bootstrap/bin/uv pip compile - --python-version 3.12 \
+		--no-header --no-annotate --quiet --output-file tests/transformers5.lock

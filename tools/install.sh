@@ -22,5 +22,8 @@ export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-600}
   "$uv" venv --clear --python 3.12 .venv
 "$uv" pip install --python .venv --requirement requirements.lock --editable .
 
+# The tests run exports under transformers 5 too, which streaming's pins keep out of .venv.
+"$uv" pip sync --python .venv --target build/transformers5 tests/transformers5.lock
+
 # Proves the installation, and byte-compiles what every run imports: that halves its start-up.
 PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c 'import mdlm_megatron.parallel.preload, streaming, torch.distributed.run'

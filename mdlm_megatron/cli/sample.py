@@ -16,6 +16,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", metavar="F.jsonl", type=Path, help="default: stdout")
     add("--plain", action="store_true", help="write only the text, as for one prompt on a terminal")
     add("--length", metavar="N", type=int, required=True, help="new positions after the prompt")
+    add_decoding_arguments(parser)
+    add("--stop", metavar="TOKEN", action="append", default=[], help="stop here too; may be repeated")
+    add("--stop-id", metavar="ID", action="append", default=[], type=int, help="the same, by id")
+    add("--ignore-eos", action="store_true", help="do not stop at the end-of-text token")
+    add("--decoder", help="any_order forces that decoder; default: the checkpoint's objective")
+    add("--seed", metavar="S", type=int)
+
+
+def add_decoding_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--order", help="confidence, entropy, margin, left_to_right, random or ancestral")
     add("--tokens-per-step", metavar="K", type=int)
     add("--threshold", metavar="P", type=float, help="in place of K: fill all positions at least this confident")
@@ -24,12 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top-k", metavar="K", type=int)
     add("--top-p", metavar="P", type=float)
     add("--ties", help="isolated or ordered")
-    add("--stop", metavar="TOKEN", action="append", default=[], help="stop here too; may be repeated")
-    add("--stop-id", metavar="ID", action="append", default=[], type=int, help="the same, by id")
-    add("--ignore-eos", action="store_true", help="do not stop at the end-of-text token")
     add("--defer-stop", action="store_true", help="select positions that predict a stop token last")
-    add("--decoder", help="any_order forces that decoder; default: the checkpoint's objective")
-    add("--seed", metavar="S", type=int)
 
 
 def run(arguments: Namespace) -> None:

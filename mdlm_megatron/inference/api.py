@@ -23,8 +23,8 @@ from mdlm_megatron.diffusion.trajectory import GIVEN
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.inference import results
 from mdlm_megatron.inference.canvas import Canvas
-from mdlm_megatron.inference.options import check_decoder, resolve_decoding
-from mdlm_megatron.inference.requests import Reader, Record, Scored, from_python
+from mdlm_megatron.inference.options import Decoding, check_decoder, resolve_decoding
+from mdlm_megatron.inference.requests import Reader, Record, Scored, from_python, questions
 from mdlm_megatron.inference.results import Result
 from mdlm_megatron.parallel.job import Member, is_lead, outer_member, resolve_device
 from mdlm_megatron.parallel.launch import Ranks
@@ -36,6 +36,7 @@ Records = Iterable[tuple[str, Record]]  # each with its place, for messages
 
 _TOKENS_PER_BATCH = 16_384
 _MOST_SAMPLES_PER_BATCH = 64
+_MOST_PASSES = 256
 _USUAL_LENGTH = 2048  # for a model from elsewhere, whose limit may be far above what it is given
 
 
@@ -81,6 +82,7 @@ class Model:
         fitting = min(max(_TOKENS_PER_BATCH // usual, 1), _MOST_SAMPLES_PER_BATCH)
         self.batch_size = fitting if batch_size is None else _at_least("batch_size", batch_size, 1)
         self._reader, self._key = Reader(self.tokenizer, self.limit, source.rows), uuid.uuid4()
+        self._fixed_batch = batch_size is not None
         self._ranks: Ranks | None = None
 
     @property
@@ -128,21 +130,28 @@ class Model:
         """An item is a result of `generate`, a text, or a list of token ids. `options` are `score_records`'."""
         return list(self.score_records(from_python(items, "text"), **options))
 
-    def generate_records(
-        self, records: Records, watch: Callable[[Canvas], None] | None = None, **asked: Any
-    ) -> Iterator[Result]:
-        """Checks everything now, and decodes as the result is read."""
+    def decoding(self, **asked: Any) -> Decoding:
+        """The options that `generate` would decode with."""
         eos, more = self.vocabulary.eos_id, asked.get("stop")
         more = [more] if isinstance(more, str | int) else more or []
         asked["stop"] = [*([] if asked.pop("ignore_eos", False) else [eos]), *map(self._stop_token, more)]
-        options = resolve_decoding(self.config, self.vocabulary, asked)
+        return resolve_decoding(self.config, self.vocabulary, asked)
+
+    def generate_records(
+        self, records: Records, watch: Callable[[Canvas], None] | None = None, until: Sequence[str] = (), **asked: Any
+    ) -> Iterator[Result]:
+        """Checks everything now, and decodes as the result is read. A completion ends before any text of `until`."""
+        eos, options = self.vocabulary.eos_id, self.decoding(**asked)
+        until = [until] if isinstance(until, str) else list(until)
+        if not all(isinstance(text, str) and text for text in until):
+            raise UserError(f"until={until!r} is not valid; use texts that are not empty")
         prompts = [
             self._reader.prompt(record, number, place, options.length, infilling=options.decoder != "causal")
             for number, (place, record) in enumerate(records, 1)
         ]
         self._warn_if_across_documents(eos not in options.stop or any(eos in prompt.tokens for prompt in prompts))
-        rounds = self._in_rounds("generate", prompts, 1, (options, self.batch_size, watch), shown=not watch)
-        return (results.sample(prompt, trajectory, options, self.tokenizer) for prompt, trajectory in rounds)
+        rounds = self._in_rounds("generate", prompts, 1, (options, self.batch_size, watch, until), shown=not watch)
+        return (results.sample(prompt, trajectory, options, self.tokenizer, until) for prompt, trajectory in rounds)
 
     def score_records(
         self, records: Records, *, samples: int = 64, seed: int = 0, ties: str | None = None, decoder: str | None = None
@@ -165,6 +174,30 @@ class Model:
         draws = 1 if objective == "causal" else _at_least("samples", samples, 1)
         rounds = self._in_rounds("score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size))
         return (results.score(item, found, exact=objective == "causal") for item, found in rounds)
+
+    def likelihoods(
+        self, pairs: Sequence[tuple[Any, Any]], *, samples: int = 64, seed: int = 0, greedy: bool = True
+    ) -> list[tuple[float, bool]]:
+        """For each (context, answer) of token ids: the answer's log-likelihood, and whether it is the greedy one.
+
+        docs/harness.md says how each is found. `greedy=False` spares the passes that only the second needs.
+        """
+        causal = self.config.objective.name == "causal"
+        checked = [self._reader.pair(*pair, f"pair {number}", causal) for number, pair in enumerate(pairs, 1)]
+        # Unless told otherwise, short passes go in larger batches.
+        size = (
+            (self.batch_size, self.batch_size * (self.limit + 1))
+            if self._fixed_batch
+            else (_MOST_PASSES, _TOKENS_PER_BATCH)
+        )
+        arguments = _at_least("samples", samples, 1), _at_least("seed", seed, 0), greedy, *size
+        batches = -(-_MOST_PASSES // self.batch_size) * self.layout.pp
+        found = {
+            (question.context, answer): (results.finite(value), is_greedy and greedy)
+            for question, answered in self._in_rounds("likelihoods", questions(checked), batches, arguments)
+            for answer, (value, is_greedy) in zip(question.answers, answered, strict=True)
+        }
+        return [found[context, answer] if answer else (0.0, greedy) for context, answer in checked]
 
     def evaluate(
         self, data: str | Path, split: str = "val", samples: int | None = None, orders: int | None = None

@@ -47,6 +47,20 @@ def _measure(logits: Tensor, shard: VocabShard, options: Decoding) -> Tensor:
     return torch.stack([scores[options.order], top, (gathered[:, 5].amax(0) >= peak).float()])
 
 
+def judge(rows: Rows, targets: Tensor) -> Tensor:
+    """targets [n] -> [2, n]: their log-probabilities, and 1 where no token is likelier."""
+    columns = targets.to(rows.hidden.device) - rows.shard.start
+    parts = []
+    for part in chunks(len(columns), rows.chunk):
+        logits = _logits(rows, rows.hidden[part])
+        own = columns[part].clamp(0, logits.shape[1] - 1)
+        picked = logits.gather(1, own[:, None])[:, 0].masked_fill(own != columns[part], EXCLUDED)
+        peak, picked = rows.shard.gather(torch.stack([logits.amax(1), picked])).amax(0)
+        total = rows.shard.gather(logits.sub_(peak[:, None]).exp_().sum(1)).sum(0)
+        parts.append(torch.stack([picked - peak - total.log(), (picked >= peak).float()]))
+    return torch.cat(parts, dim=1)
+
+
 def draw(rows: Rows, hidden: Tensor, uniforms: Tensor, options: Decoding) -> Tensor:
     """hidden [n, h] and float64 uniforms [n] -> [2, n] float64: tokens, and their logprobs at temperature 1."""
     parts = chunks(len(hidden), max(rows.chunk // 4, 1))  # each logit has a float64 twin here

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from itertools import batched
 from pathlib import Path
 
@@ -14,14 +15,17 @@ from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.data.tokenizer import Tokenizer, load_tokenizer
 from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.inference.bound import Estimate
 from mdlm_megatron.inference.canvas import Canvas, Trajectory
 from mdlm_megatron.inference.decoding import decode
 from mdlm_megatron.inference.evaluation import Evaluation, evaluate
+from mdlm_megatron.inference.likelihood import Likelihoods
 from mdlm_megatron.inference.options import Decoding
-from mdlm_megatron.inference.requests import Prompt, Scored
+from mdlm_megatron.inference.requests import Prompt, Question, Scored
 from mdlm_megatron.inference.scoring import score_text, score_trajectories
+from mdlm_megatron.inference.stopping import StopTexts
 from mdlm_megatron.inference.views import view_of
 from mdlm_megatron.parallel.job import Device, Member
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
@@ -34,6 +38,7 @@ class Engine:
     ) -> None:
         self._trained, self._vocabulary = source.config, replace(source.vocabulary, size=source.rows)
         self._objective = build_objective(self._trained.objective, self._vocabulary)
+        self._tokenizer_owner = source.tokenizer_owner
         with ExitStack() as stack:
             self._world = stack.enter_context(join(member, layout, device))
             chunks = build_chunks(self._world, self._trained.model, self._vocabulary, kernels)
@@ -42,13 +47,26 @@ class Engine:
             self.close = stack.pop_all().close
 
     def generate(
-        self, prompts: Sequence[Prompt], options: Decoding, batch_size: int, watch: Callable[[Canvas], None] | None
+        self,
+        prompts: Sequence[Prompt],
+        options: Decoding,
+        batch_size: int,
+        watch: Callable[[Canvas], None] | None,
+        until: Sequence[str] = (),
     ) -> list[Trajectory]:
+        stop = StopTexts(self._tokenizer, until) if until else None
+
+        def after_step(canvas: Canvas) -> None:
+            if stop:
+                stop(canvas)
+            if watch and self._world.rank == 0:
+                watch(canvas)
+
         results = []
         for part in batched(self._share(prompts), batch_size):
             canvas = Canvas(part, options, self._vocabulary)
             view = view_of(canvas, causal_context=self._trained.objective.ar_weight > 0)
-            results += decode(self._pipeline, canvas, view, watch if self._world.rank == 0 else None)
+            results += decode(self._pipeline, canvas, view, after_step)
         return self._merged(results)
 
     def score(self, items: Sequence[Scored], draws: int, seed: int, batch_size: int) -> list[list[float] | Estimate]:
@@ -63,11 +81,21 @@ class Engine:
 
         return self._merged([bound(item) if item.steps is None else next(exact) for item in own])
 
+    def likelihoods(
+        self, questions: Sequence[Question], draws: int, seed: int, greedy: bool, most: int, budget: int
+    ) -> list[list[tuple[float, bool]]]:
+        scorer = Likelihoods(self._pipeline, self._objective.bound(), most, budget)
+        return self._merged(scorer.of(self._share(questions), draws, seed, greedy))
+
     def evaluate(
         self, folder: Path, split: str, length: int, batch_size: int, limit: int | None, draws: int
     ) -> Evaluation:
         dataset = Dataset(folder, split, length, self._trained.data.per_document)
         return evaluate(self._pipeline, self._objective, dataset, batch_size, limit, draws)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._tokenizer_owner)
 
     def _share[T](self, items: Sequence[T]) -> Sequence[T]:
         """May be empty."""

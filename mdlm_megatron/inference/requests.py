@@ -1,8 +1,9 @@
 """Checks what is to be decoded or scored, all of it before any work, and names the place of a mistake."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,32 @@ class Scored:
     tokens: np.ndarray
     steps: np.ndarray | None
     ordered: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """A context with one answer, or with several of one token each, which share a forward pass."""
+
+    context: tuple[int, ...]
+    answers: tuple[tuple[int, ...], ...]
+
+    @property
+    def length(self) -> int:
+        return len(self.answers[0])
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return np.array(self.context + self.answers[0])
+
+
+def questions(pairs: Iterable[tuple[tuple[int, ...], tuple[int, ...]]]) -> list[Question]:
+    """Longest first, so that a batch has little padding. Pairs that are alike are asked once."""
+    answers: dict[tuple[tuple[int, ...], ...], list[tuple[int, ...]]] = {}
+    for context, answer in dict.fromkeys(pairs):
+        if answer:
+            answers.setdefault((context, answer if len(answer) > 1 else ()), []).append(answer)
+    found = [Question(context, tuple(group)) for (context, _), group in answers.items()]
+    return sorted(found, key=lambda question: -len(question.context) - question.length)
 
 
 def from_python(items: Sequence[Any], text_key: str) -> Iterator[tuple[str, Record]]:
@@ -89,6 +116,17 @@ class Reader:
         if ties not in ("isolated", "ordered"):
             raise UserError(f"{place}: ties={ties!r} is not valid; use isolated or ordered")
         return Scored(_id(record, number, place), tokens, steps, ties == "ordered")
+
+    def pair(self, context: Any, answer: Any, place: str, causal: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of token ids. A causal model never reads the last token, and starts after an end-of-text token."""
+        vocabulary, record = self.tokenizer.info.vocabulary, {"context": context, "answer": answer}
+        given, asked = (tuple(self._tokens(record, key, place).tolist()) for key in record)
+        given = given or ((vocabulary.eos_id,) if causal else ())
+        if len(given) + len(asked) > self.limit + causal:
+            raise UserError(f"{place}: {len(given) + len(asked)} tokens pass the model's limit of {self.limit}")
+        if vocabulary.mask_id in given + asked:
+            raise UserError(f"{place}: the tokens hold the mask token {vocabulary.mask_id}, which has no probability")
+        return given, asked
 
     def _text(self, record: Record, key: str, place: str) -> str:
         text = checked_text(record[key], key, place)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mdlm_megatron.config.schema import Config
@@ -11,6 +12,7 @@ from mdlm_megatron.errors import RunError
 from mdlm_megatron.inference.canvas import Trajectory
 from mdlm_megatron.inference.options import Decoding
 from mdlm_megatron.inference.requests import Prompt, Scored
+from mdlm_megatron.inference.stopping import before_first
 
 if TYPE_CHECKING:
     from mdlm_megatron.inference.bound import Estimate
@@ -19,14 +21,18 @@ if TYPE_CHECKING:
 Result = dict[str, Any]
 
 
-def sample(prompt: Prompt, trajectory: Trajectory, options: Decoding, tokenizer: Tokenizer) -> Result:
+def sample(
+    prompt: Prompt, trajectory: Trajectory, options: Decoding, tokenizer: Tokenizer, until: Sequence[str] = ()
+) -> Result:
     kept = trajectory.tokens[: trajectory.end]
     text, head = tokenizer.decode(kept), tokenizer.decode(kept[: len(prompt.tokens)])
+    # Decoded alone, the new tokens could lose their leading space.
+    head = os.path.commonprefix([text, head])  # noqa: RUF071
+    completion = before_first(text[len(head) :], until)
     return {
         "id": prompt.id,
-        "text": text,
-        # Decoded alone, the new tokens could lose their leading space.
-        "completion": text[len(os.path.commonprefix([text, head])) :],  # noqa: RUF071
+        "text": head + completion,
+        "completion": completion,
         "tokens": trajectory.tokens,
         "steps": trajectory.steps,
         "logprobs": trajectory.logprobs,
@@ -36,10 +42,10 @@ def sample(prompt: Prompt, trajectory: Trajectory, options: Decoding, tokenizer:
 
 def score(item: Scored, found: "list[float] | Estimate", exact: bool) -> Result:
     if isinstance(found, list):
-        return {"id": item.id, "logprobs": found, "logprob": _finite(math.fsum(found))}
+        return {"id": item.id, "logprobs": found, "logprob": finite(math.fsum(found))}
     return {
         "id": item.id,
-        "nelbo": _finite(found.nelbo),
+        "nelbo": finite(found.nelbo),
         "stderr": 0.0 if exact else found.stderr,
         "count": found.tokens,
     }
@@ -48,7 +54,7 @@ def score(item: Scored, found: "list[float] | Estimate", exact: bool) -> Result:
 def evaluation(found: "Evaluation", trained: Config, split: SplitInfo, orders: int) -> Result:
     def figures(estimate: "Estimate", prefix: str = "") -> Result:
         return {
-            f"{prefix}nelbo": _finite(estimate.nelbo),
+            f"{prefix}nelbo": finite(estimate.nelbo),
             f"{prefix}stderr": estimate.stderr,
             f"{prefix}perplexity": math.exp(min(estimate.nelbo, 700)),
             f"{prefix}bits_per_byte": split.bits_per_byte(estimate.nelbo),
@@ -64,7 +70,7 @@ def evaluation(found: "Evaluation", trained: Config, split: SplitInfo, orders: i
     return result
 
 
-def _finite(value: float) -> float:
+def finite(value: float) -> float:
     if not math.isfinite(value):
         raise RunError(f"the model gave a log-probability of {value}; its weights are not usable")
     return value

@@ -1,0 +1,90 @@
+"""Run tasks of lm-evaluation-harness, and save the decoding settings with the results."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mdlm_megatron.cli.model_options import add_model_arguments, check_out, open_model, write_lines
+from mdlm_megatron.cli.sample import add_decoding_arguments
+from mdlm_megatron.errors import UserError
+
+_DECODING = (
+    *("length", "order", "tokens_per_step", "threshold", "block_size"),
+    *("temperature", "top_k", "top_p", "ties", "defer_stop"),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--tasks", metavar="A,B", required=True, help="names of the harness's tasks, or YAML files that define tasks")
+    add("--out", metavar="F.json", type=Path, help="the results and settings; default: stdout")
+    add("--include-path", metavar="DIR", type=Path, help="a folder of further tasks")
+    add("--fewshot", metavar="N", type=int, help="examples before each question; default: the task's")
+    add("--limit", metavar="N", type=int, help="only each task's first N documents")
+    add("--log-samples", action="store_true", help="save every request and response too")
+    add("--chat", action="store_true", help="apply the tokenizer's chat template")
+    add("--run-unsafe-code", action="store_true", help="allow tasks that run what the model writes")
+    add("--samples", metavar="N", type=int, default=64, help="draws per bound (default: %(default)s)")
+    add("--seed", metavar="S", type=int, default=0)
+    add("--length", metavar="N", type=int, help="positions to generate; default: the task's max_gen_toks")
+    add_decoding_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    if not find_spec("lm_eval"):
+        raise UserError("lm-evaluation-harness is not installed; run pip install 'mdlm-megatron[eval]'")
+    check_out(arguments.out, None)
+    for name, low in (("fewshot", 0), ("limit", 1)):
+        if (value := getattr(arguments, name)) is not None and value < low:
+            raise UserError(f"--{name} {value} is not valid; use a whole number from {low}")
+    from lm_eval import simple_evaluate
+    from lm_eval.utils import handle_non_serializable, make_table
+
+    from mdlm_megatron.console import say
+    from mdlm_megatron.inference.harness import HarnessModel
+    from mdlm_megatron.parallel.job import is_lead
+
+    with open_model(arguments) as model:
+        options = {name: getattr(arguments, name) for name in (*_DECODING, "samples", "seed", "chat")}
+        wrapped = HarnessModel(model, **options)
+        manager, tasks = _load_tasks(arguments.tasks.split(","), arguments.include_path, arguments.run_unsafe_code)
+        results = simple_evaluate(
+            wrapped,
+            tasks=tasks,
+            task_manager=manager,
+            num_fewshot=arguments.fewshot,
+            limit=arguments.limit,
+            log_samples=arguments.log_samples,
+            apply_chat_template=arguments.chat,
+            confirm_run_unsafe_code=arguments.run_unsafe_code,
+        )
+    if is_lead():
+        say(make_table(results))
+        write_lines([json.dumps(results, indent=2, default=handle_non_serializable)], arguments.out)
+
+
+def _load_tasks(names: list[str], folder: Path | None, unsafe: bool) -> tuple[Any, list[Any]]:
+    from lm_eval.tasks import TaskManager
+
+    names = [name.strip() for name in names]
+    if folder and not folder.is_dir():
+        raise UserError(f"--include-path {folder} is not a folder")
+    files = [name for name in names if Path(name).is_file()]
+    manager = TaskManager(include_path=folder, include_defaults=files != names)  # indexing those takes seconds
+    if unknown := [name for name in names if name not in files and name not in manager.all_tasks]:
+        raise UserError(f"--tasks {unknown[0]} is neither a task nor a YAML file; `lm-eval ls tasks` lists the tasks")
+    try:
+        loaded = manager.load(names)
+    except Exception as error:  # from YAML, the task's own code, or its data set
+        raise UserError(f"cannot load --tasks {','.join(names)}: {type(error).__name__}: {error}") from None
+    for name, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False) and not unsafe:
+            raise UserError(f"the task {name} runs code that the model writes; add --run-unsafe-code to allow that")
+    groups = loaded["groups"].values()
+    inner_groups = {inner.name for group in groups for inner in group.get_all_groups()}
+    inner_tasks = {task.task_name for group in groups for task in group.get_all_tasks()}
+    outer = [group for group in groups if group.name not in inner_groups]
+    return manager, [*outer, *(task for name, task in loaded["tasks"].items() if name not in inner_tasks)]

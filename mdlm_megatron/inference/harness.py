@@ -1,0 +1,184 @@
+"""A model for lm-evaluation-harness. Importing this module registers it there as `mdlm`."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from mdlm_megatron.console import say
+from mdlm_megatron.data.tokenizer import FOLDER
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.inference.api import Model
+from mdlm_megatron.inference.harness_chat import Chat
+from mdlm_megatron.inference.options import resolve_decoding
+
+_MODEL_SETTINGS = ("tp", "pp", "dp", "device", "precision", "batch_size", "timeout_minutes")
+_TASK_OPTIONS = ("temperature", "top_k", "top_p")
+# Options of transformers that tasks often spell out, at the value at which they do nothing.
+_IDLE = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "top_k": 0}
+
+
+@register_model("mdlm")
+class HarnessModel(LM):
+    """`settings` are those of `Model`, and decoding options, which go before a task's own.
+
+    To the harness it is one process, which gets all requests and splits them over its own replicas.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | Path | Model,
+        *,
+        samples: int = 64,
+        seed: int = 0,
+        chat: bool = False,
+        max_batch_size: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        own = {name: settings.pop(name) for name in _MODEL_SETTINGS if name in settings}
+        self.model = model = pretrained if isinstance(pretrained, Model) else Model(pretrained, **own)
+        self._samples, self._seed = samples, seed
+        self._asked = {name: value for name, value in settings.items() if value is not None} | {"seed": seed}
+        # Mistakes are reported now, and not after the first hour of requests.
+        resolve_decoding(model.config, model.vocabulary, {"length": 1} | self._asked)
+        model.likelihoods([], samples=samples, seed=seed)
+        self._chat = Chat(model.source.tokenizer_owner / FOLDER, model.vocabulary) if chat else None
+        self._causal = model.config.objective.name == "causal"
+        self._decodings: list[dict[str, Any]] = []
+        self._truncated = 0
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        pairs = [self._pair(*request.args) for request in requests]
+        return self.model.likelihoods(pairs, samples=self._samples, seed=self._seed)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        owners, pairs = [], []
+        for index, request in enumerate(requests):
+            tokens, eos = self._encode(request.args[0]), self.model.vocabulary.eos_id
+            windows = map(make_disjoint_window, get_rolling_token_windows(tokens, eos, self._room - 1, 1))
+            for number, (context, predicted) in enumerate(windows):
+                owners.append(index)
+                pairs.append((context if number else self._start, predicted))
+        totals = [0.0] * len(requests)
+        found = self.model.likelihoods(pairs, samples=self._samples, seed=self._seed, greedy=False)
+        for index, (value, _) in zip(owners, found, strict=True):
+            totals[index] += value
+        return totals
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        groups: dict[str, list[tuple[int, str, list[int]]]] = defaultdict(list)
+        seen: Counter[tuple[str, str]] = Counter()
+        for index, request in enumerate(requests):
+            context, key = request.args[0], json.dumps(self._options(request.args[1]), sort_keys=True)
+            seen[key, context] += 1
+            # The id decides the noise: it is the same under any --limit or order, and differs between repeats.
+            name = f"{hashlib.sha256(context.encode()).hexdigest()[:16]} {seen[key, context]}"
+            groups[key].append((index, name, self._encode(context)))
+        texts = [""] * len(requests)
+        for key, group in groups.items():
+            options = json.loads(key)
+            until, room = options.pop("until"), self.model.limit - options["length"]
+            group.sort(key=lambda item: -len(item[2]))
+            records = [
+                (f"request {index + 1}", {"id": name, "tokens": self._last(room, tokens)})
+                for index, name, tokens in group
+            ]
+            results = self.model.generate_records(records, until=until, **options)
+            for (index, *_), result in zip(group, results, strict=True):
+                texts[index] = result["completion"]
+            resolved = self.model.decoding(**options).model_dump(mode="json")
+            self._decodings.append(resolved | {"until": until, "requests": len(group)})
+        return texts
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness saves this with the results, under `config`."""
+        model, objective = self.model, self.model.config.objective
+        exact = objective.name in ("any_order", "causal")
+        likelihood: dict[str, Any] = {"method": "exact, left to right"}
+        if not exact:
+            likelihood = {"method": "Monte Carlo bound", "samples": self._samples, "seed": self._seed}
+        if objective.name == "block":
+            likelihood["block_size"] = objective.block_sizes[0] or "all"
+        facts = {
+            "path": str(model.source.path),
+            "objective": objective.name,
+            "limit": model.limit,
+            "precision": model.precision,
+            "device": model.device,
+            "layout": {"tp": model.layout.tp, "pp": model.layout.pp, "dp": model.layout.dp},
+            "chat": self._chat is not None,
+            "likelihood": likelihood,
+            "decoding": self._decodings,
+            "truncated_contexts": self._truncated,
+        }
+        return {"mdlm": facts}
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not self._chat:
+            raise UserError("apply_chat_template needs the model's argument chat=True")
+        return self._chat.render(chat_history, add_generation_prompt)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._chat.template if self._chat and chat_template else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of rendered requests."""
+        identity = f"{self.model.tokenizer.info.fingerprint} {self.chat_template(True)}"
+        return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    @cached_property
+    def _room(self) -> int:
+        """For a context and its answer. A causal model never reads the last token."""
+        return self.model.limit + self._causal
+
+    @cached_property
+    def _start(self) -> list[int]:
+        """What stood before a document in training."""
+        return [] if self.model.config.data.per_document and not self._causal else [self.model.vocabulary.eos_id]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._chat.encode(text) if self._chat else list(self.model.tokenizer.encode([text])[0].tolist())
+
+    def _pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Cut where the tokens of the whole text leave those of the context. Its last spaces go with the answer."""
+        given, whole = self._encode(context.rstrip()), self._encode(context + continuation)
+        pairs = enumerate(zip(given, whole, strict=False))
+        shared = next((at for at, (ours, theirs) in pairs if ours != theirs), len(given))
+        answer = whole[shared:]
+        if len(answer) >= self._room:
+            raise UserError(f"an answer of {len(answer):,} tokens passes the model's limit of {self.model.limit:,}")
+        return self._last(self._room - len(answer), whole[:shared] or self._start), answer
+
+    def _last(self, room: int, context: list[int]) -> list[int]:
+        if len(context) > room and not self._truncated:
+            say(
+                f"warning: contexts lose their start to fit the model's {self.model.limit:,} tokens; results count them"
+            )
+        self._truncated += len(context) > room
+        return context[-room:]
+
+    def _options(self, of_task: dict[str, Any]) -> dict[str, Any]:
+        task = dict(normalize_gen_kwargs(of_task))
+        task.setdefault("temperature", 1.0 if task["do_sample"] else 0.0)
+        task = {name: value for name, value in task.items() if value is not None and value != _IDLE.get(name)}
+        if others := task.keys() - {"until", "max_gen_toks", "do_sample", *_TASK_OPTIONS}:
+            raise UserError(f"the task's generation_kwargs has {min(others)}, which no decoder here takes; remove it")
+        until = [text for text in (*task["until"], self._chat and self._chat.end_of_turn) if text]
+        options = {name: task[name] for name in _TASK_OPTIONS if name in task}
+        options |= {"length": task["max_gen_toks"], "until": until} | self._asked
+        if options["length"] >= self.model.limit:
+            raise UserError(
+                f"generating {options['length']:,} tokens leaves no room for a prompt in the model's "
+                f"{self.model.limit:,}; give a smaller --length"
+            )
+        return options
