@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,11 +15,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from mdlm_megatron.console import say
-from mdlm_megatron.data.tokenizer import FOLDER
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.inference.api import Model
-from mdlm_megatron.inference.harness_chat import Chat
-from mdlm_megatron.inference.options import resolve_decoding
+from mdlm_megatron.inference.harness_chat import HarnessChat
 
 _MODEL_SETTINGS = ("tp", "pp", "dp", "device", "precision", "batch_size", "timeout_minutes")
 _TASK_OPTIONS = ("temperature", "top_k", "top_p")
@@ -49,9 +48,9 @@ class HarnessModel(LM):
         self._samples, self._seed = samples, seed
         self._asked = {name: value for name, value in settings.items() if value is not None} | {"seed": seed}
         # Mistakes are reported now, and not after the first hour of requests.
-        resolve_decoding(model.config, model.vocabulary, {"length": 1} | self._asked)
+        model.decoding(**{"length": 1} | self._asked)
         model.likelihoods([], samples=samples, seed=seed)
-        self._chat = Chat(model.source.tokenizer_owner / FOLDER, model.vocabulary) if chat else None
+        self._chat = HarnessChat(model.tokenizer, model.source.tokenizer_owner) if chat else None
         self._causal = model.config.objective.name == "causal"
         self._decodings: list[dict[str, Any]] = []
         self._truncated = 0
@@ -82,7 +81,7 @@ class HarnessModel(LM):
             seen[key, context] += 1
             # The id decides the noise: it is the same under any --limit or order, and differs between repeats.
             name = f"{hashlib.sha256(context.encode()).hexdigest()[:16]} {seen[key, context]}"
-            groups[key].append((index, name, self._encode(context)))
+            groups[key].append((index, name, self._prompt(context)))
         texts = [""] * len(requests)
         for key, group in groups.items():
             options = json.loads(key)
@@ -147,17 +146,22 @@ class HarnessModel(LM):
         return [] if self.model.config.data.per_document and not self._causal else [self.model.vocabulary.eos_id]
 
     def _encode(self, text: str) -> list[int]:
-        return self._chat.encode(text) if self._chat else list(self.model.tokenizer.encode([text])[0].tolist())
+        return list(self.model.tokenizer.encode([text])[0].tolist())
+
+    def _prompt(self, text: str) -> list[int]:
+        return self._chat.encode(text) if self._chat else self._encode(text)
 
     def _pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Cut where the tokens of the whole text leave those of the context. Its last spaces go with the answer."""
-        given, whole = self._encode(context.rstrip()), self._encode(context + continuation)
-        pairs = enumerate(zip(given, whole, strict=False))
-        shared = next((at for at, (ours, theirs) in pairs if ours != theirs), len(given))
-        answer = whole[shared:]
+        if self._chat:  # as in fine-tuning, the answer is tokenized on its own
+            given, answer = self._chat.encode(context), self.model.tokenizer.encode_inside(continuation).tolist()
+        else:
+            # Cut where the tokens of the whole text leave those of the context, whose last spaces go with the answer.
+            alone, whole = self._encode(context.rstrip()), self._encode(context + continuation)
+            shared = len(os.path.commonprefix([alone, whole]))  # noqa: RUF071
+            given, answer = whole[:shared], whole[shared:]
         if len(answer) >= self._room:
             raise UserError(f"an answer of {len(answer):,} tokens passes the model's limit of {self.model.limit:,}")
-        return self._last(self._room - len(answer), whole[:shared] or self._start), answer
+        return self._last(self._room - len(answer), given or self._start), answer
 
     def _last(self, room: int, context: list[int]) -> list[int]:
         if len(context) > room and not self._truncated:
@@ -173,9 +177,9 @@ class HarnessModel(LM):
         task = {name: value for name, value in task.items() if value is not None and value != _IDLE.get(name)}
         if others := task.keys() - {"until", "max_gen_toks", "do_sample", *_TASK_OPTIONS}:
             raise UserError(f"the task's generation_kwargs has {min(others)}, which no decoder here takes; remove it")
-        until = [text for text in (*task["until"], self._chat and self._chat.end_of_turn) if text]
         options = {name: task[name] for name in _TASK_OPTIONS if name in task}
-        options |= {"length": task["max_gen_toks"], "until": until} | self._asked
+        options |= {"length": task["max_gen_toks"], "until": [text for text in task["until"] if text]}
+        options |= {"stop": [self._chat.stop] if self._chat else []} | self._asked
         if options["length"] >= self.model.limit:
             raise UserError(
                 f"generating {options['length']:,} tokens leaves no room for a prompt in the model's "

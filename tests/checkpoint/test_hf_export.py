@@ -60,8 +60,14 @@ def runs(data, corpus, bpe, tmp_path_factory):
             masked = [row if name == "causal" else [*row, mask, mask] for row in SHORT[::-1]]
             answers = [(row, [token]) for row in SHORT for token in (32, 101, 5)]
             found[name] = {
-                "run": run, "out": out, "model": model, "prompts": prompts, "inputs": masked,
-                "decodings": decodings, "samples": samples, "answers": (answers, model.likelihoods(answers)),
+                "run": run,
+                "out": out,
+                "model": model,
+                "prompts": prompts,
+                "inputs": masked,
+                "decodings": decodings,
+                "samples": samples,
+                "answers": (answers, model.likelihoods(answers)),
             }
     return found
 
