@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.checkpoint.folder import Checkpoint, CheckpointInfo, step_folders
 from mdlm_megatron.checkpoint.huggingface.folder import is_huggingface
 from mdlm_megatron.config.schema import Architecture, Config
 from mdlm_megatron.data.tokenizer import check_same_tokenizer
@@ -102,7 +102,7 @@ class CheckpointSource:
 
 def find_model(name: str | Path, setting: str = "") -> ModelSource:
     """`name` is a run directory, a checkpoint, a Hugging Face folder, or a name on its hub."""
-    if not is_huggingface(name):
+    if _is_native(name):
         return CheckpointSource(Checkpoint.find(Path(name), setting))
     from mdlm_megatron.checkpoint.huggingface.source import HuggingFaceSource
 
@@ -111,9 +111,14 @@ def find_model(name: str | Path, setting: str = "") -> ModelSource:
 
 def find_architecture(name: str | Path, setting: str = "") -> Architecture:
     """Reads and downloads no weights."""
-    if not is_huggingface(name):
-        return find_model(name, setting).architecture
+    if _is_native(name):
+        return Checkpoint.find(Path(name), setting, verify=False).info.config.model
     from mdlm_megatron.checkpoint.huggingface.config import read_config
     from mdlm_megatron.checkpoint.huggingface.folder import find_config
 
     return read_config(find_config(str(name), setting)).architecture
+
+
+def _is_native(name: str | Path) -> bool:
+    """A run is one even if someone has put a config.json there."""
+    return not is_huggingface(name) or Path(name, CheckpointInfo.FILE).exists() or bool(step_folders(Path(name)))

@@ -27,20 +27,19 @@ def add_folder_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from mdlm_megatron.checkpoint.source import find_model
 
-    if check_folder_arguments(arguments):
-        write_folder(find_model(arguments.model), arguments)
+    check_folder_arguments(arguments)
+    write_folder(find_model(arguments.model), arguments)
 
 
-def check_folder_arguments(arguments: Namespace) -> bool:
-    """Whether this process is the one to write: inside a job, only the first rank does."""
+def check_folder_arguments(arguments: Namespace) -> None:
     from mdlm_megatron.checkpoint.huggingface.export import check_destination
-    from mdlm_megatron.parallel.job import is_lead
+    from mdlm_megatron.parallel.job import outer_member
 
     if not 0 < arguments.shard_mb < 1e9:
         raise UserError(f"--shard-mb {arguments.shard_mb:g} is not valid; use a positive number, such as 1000")
-    if is_lead():
-        check_destination(arguments.out, arguments.overwrite)
-    return is_lead()
+    if (member := outer_member()) and member.size > 1:
+        raise UserError(f"this is one of {member.size} ranks, but converting takes one process; start only one")
+    check_destination(arguments.out, arguments.overwrite)
 
 
 def write_folder(source: "ModelSource", arguments: Namespace) -> None:

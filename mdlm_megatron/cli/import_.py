@@ -36,8 +36,7 @@ def run(arguments: Namespace) -> None:
         asked = ObjectiveConfig(name=arguments.objective or "mdlm", block_size=arguments.block_size)
     except ValidationError as error:
         raise UserError(explain(error, depth=1)) from None
-    if not check_folder_arguments(arguments):
-        return
+    check_folder_arguments(arguments)
     source = HuggingFaceSource.find(arguments.model, "", arguments.mask_token, arguments.eos_token)
     for line in source.notes:
         say(line)

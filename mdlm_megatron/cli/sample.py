@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="F.jsonl", type=Path, help="default: stdout")
     add("--plain", action="store_true", help="write only the text, as for one prompt on a terminal")
+    add("--chat", action="store_true", help="a prompt is a user's message, under the model's chat template")
     add("--length", metavar="N", type=int, required=True, help="new positions after the prompt")
     add_decoding_arguments(parser)
     add("--stop", metavar="TOKEN", action="append", default=[], help="stop here too; may be repeated")
@@ -50,10 +51,11 @@ def run(arguments: Namespace) -> None:
         options |= {"stop": arguments.stop + arguments.stop_id, "ignore_eos": arguments.ignore_eos}
         records = read_records(arguments.input) if arguments.input else [("--prompt", {"prompt": arguments.prompt})]
         live = LiveText(model.source.tokenizer_owner) if not arguments.input and sys.stderr.isatty() else None
-        results = model.generate_records(records, live, **options)
+        results = model.generate_records(records, live, chat=arguments.chat, **options)
         to_terminal = not arguments.out and sys.stdout.isatty()
         if arguments.plain or (to_terminal and not arguments.input):
-            write_lines((printable(r["text"]) if to_terminal else r["text"] for r in results), arguments.out)
+            texts = (result["completion" if arguments.chat else "text"] for result in results)
+            write_lines(map(printable, texts) if to_terminal else texts, arguments.out)
             return
         if (arguments.decoder or model.config.objective.name) in ("mdlm", "block") and is_lead():
             say(

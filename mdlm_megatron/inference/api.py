@@ -16,6 +16,7 @@ from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.layout import resolve_parallel, world_size
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.console import Progress, say
+from mdlm_megatron.data.chat_prompts import with_template
 from mdlm_megatron.data.manifest import Manifest
 from mdlm_megatron.data.records import checked_text
 from mdlm_megatron.data.tokenizer import load_tokenizer
@@ -132,8 +133,7 @@ class Model:
 
     def decoding(self, **asked: Any) -> Decoding:
         """The options that `generate` would decode with."""
-        eos, more = self.vocabulary.eos_id, asked.get("stop")
-        more = [more] if isinstance(more, str | int) else more or []
+        eos, more = self.vocabulary.eos_id, _listed(asked.get("stop"))
         asked["stop"] = [*([] if asked.pop("ignore_eos", False) else [eos]), *map(self._stop_token, more)]
         return resolve_decoding(self.config, self.vocabulary, asked)
 
@@ -141,8 +141,9 @@ class Model:
         self, records: Records, watch: Callable[[Canvas], None] | None = None, until: Sequence[str] = (), **asked: Any
     ) -> Iterator[Result]:
         """Checks everything now, and decodes as the result is read. A completion ends before any text of `until`."""
-        eos, options = self.vocabulary.eos_id, self.decoding(**asked)
-        until = [until] if isinstance(until, str) else list(until)
+        chat, owner, until = bool(asked.pop("chat", False)), self.source.tokenizer_owner, _listed(until)
+        records, stops = with_template(records, chat, self.tokenizer, owner, self.limit)
+        eos, options = self.vocabulary.eos_id, self.decoding(**asked | {"stop": _listed(asked.get("stop")) + stops})
         if not all(isinstance(text, str) and text for text in until):
             raise UserError(f"until={until!r} is not valid; use texts that are not empty")
         prompts = [
@@ -239,6 +240,10 @@ class Model:
         if len(tokens) != 1:
             raise UserError(f"the stop text {stop!r} is {len(tokens)} tokens, {tokens}; give one token, or its id")
         return int(tokens[0])
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | int) else list(given or ())
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

@@ -160,6 +160,12 @@ def test_a_wrong_option_is_refused(options, saved, refused):
     assert options.split()[-2].strip("-").partition("-")[0] in refused(saved / "llama", *options.split())
 
 
+def test_one_rank_of_many_does_not_convert(saved, refused, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert "takes one process" in refused(saved / "llama")
+
+
 def test_a_damaged_checkpoint_is_not_exported(data, tmp_path, refused):
     [folder] = (train(data, tmp_path / "run", "train.steps=1") / "checkpoints").iterdir()
     for file in folder.glob("*.distcp"):
