@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mdlm_megatron.console import Progress
-from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.data.dataset import SampleSet
 from mdlm_megatron.diffusion.objective import Objective
 from mdlm_megatron.diffusion.randomness import Draw, permutation
 from mdlm_megatron.diffusion.samples import Samples
@@ -29,7 +29,7 @@ class Evaluation:
 def evaluate(
     pipeline: Pipeline,
     objective: Objective,
-    dataset: Dataset,
+    dataset: SampleSet,
     micro_batch: int,
     limit: int | None = None,
     draws: int = 1,

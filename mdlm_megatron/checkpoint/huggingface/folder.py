@@ -72,13 +72,14 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
 
 def _download(name: str, setting: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     class NoBar(tqdm):
         """For the count of files. A file that is not in the cache still gets its own bar."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*arguments, **options)
 
     repository, _, revision = name.partition("@")
     try:
