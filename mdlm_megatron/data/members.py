@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mdlm_megatron.config.data import DataConfig
+from mdlm_megatron.data.chat import stored_template
 from mdlm_megatron.data.formats import Found, find_dataset
 from mdlm_megatron.data.splits import TextSplit
 from mdlm_megatron.data.tokenizer_files import TokenizerFiles
@@ -27,6 +28,7 @@ def find_members(config: DataConfig) -> tuple[list[Found], list[Found]]:
         found = find_dataset(config.val_path, config, named, "data.val_path=")
         validated = [replace(found, splits={"val": found.splits.get("val") or found.splits["train"]})]
     _check_tokenizers([*members, *validated], named)
+    _check_templates([*members, *validated], config.cache_dir)
     _check_distinct(members, validated)
     # In an order that neither the config's nor a move of the data changes.
     return members, sorted(validated, key=lambda found: found.splits["val"].info.digest)
@@ -55,6 +57,15 @@ def _check_tokenizers(datasets: Sequence[Found], named: TokenizerFiles | None) -
                 f"the tokenizers differ: {first.location} has {first.tokenizer.info}, but {what} {tokenizer.info}; "
                 "all data of a run needs one tokenizer, with the same mask and end-of-text tokens"
             )
+
+
+def _check_templates(datasets: Sequence[Found], cache_dir: str | None) -> None:
+    """A checkpoint carries one."""
+    tuned = [found for found in datasets if any(split.info.examples for split in found.splits.values())]
+    users = {stored_template(found.tokenizer.owner(cache_dir)): found.location for found in tuned}
+    users.pop(None, None)
+    if len(users) > 1:
+        raise UserError(f"{' and '.join(users.values())} have different chat templates; prepare them with the same one")
 
 
 def _check_distinct(members: Sequence[Found], validated: Sequence[Found]) -> None:

@@ -1,6 +1,7 @@
 """Fetches and verifies the shards of the coming steps, on threads."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 from mdlm_megatron.data.shard_file import ShardFile
 
 _THREADS = 4
+_CLOSING_SECONDS = 10
 
 
 class Prefetcher:
@@ -38,8 +40,9 @@ class Prefetcher:
             self._closed = True
             self._changed.notify()
         self._work.release(_THREADS)
+        deadline = time.monotonic() + _CLOSING_SECONDS
         for thread in self._threads:
-            thread.join(1)
+            thread.join(deadline - time.monotonic())
 
     def _plan(self) -> None:
         asked: set[ShardFile] = set()

@@ -16,6 +16,7 @@ from mdlm_megatron.errors import RunError, UserError
 
 _URL = re.compile(r"[a-z][a-z0-9-]*://|dbfs:/")
 _SILENCE_SECONDS = 60
+_SETUP_MISTAKES = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 
 
 class Missing(UserError):
@@ -54,19 +55,20 @@ class Remote:
         from streaming.base.storage.download import CloudDownloader
 
         source, clients = url.removeprefix("file://"), vars(self._local)
-        with _explained(url):
-            server = tuple(url.split("/")[:3])
-            if (name := repr(server)) not in clients:
-                clients[name] = CloudDownloader.get(source)
-            try:
-                clients[name].download(source, str(target), _SILENCE_SECONDS)
-            except Exception:
-                del clients[name]  # its connection or its credentials may be what failed
-                raise
+        server = "/".join(url.split("/")[:3])
+        try:
+            with _explained(url):
+                if server not in clients:
+                    clients[server] = CloudDownloader.get(source)
+                clients[server].download(source, str(target), _SILENCE_SECONDS)
+        except Outage:
+            clients.pop(server, None)  # its connection may be what failed
+            raise
 
-    def download_part(self, url: str, target: Path, start: int, size: int) -> None:
+    def download_part(self, url: str, target: Path, part: range, version: str) -> None:
+        wanted = {"Range": f"bytes={part.start}-{part.stop - 1}"} | ({"IfMatch": version} if version else {})
         with _explained(url):
-            body = self._s3("get_object", url, Range=f"bytes={start}-{start + size - 1}")["Body"]
+            body = self._s3("get_object", url, **wanted)["Body"]
             with closing(body), target.open("wb") as file:
                 shutil.copyfileobj(body, file, 1 << 20)
 
@@ -99,14 +101,13 @@ def _explained(url: str) -> Iterator[None]:
         status = getattr(error, "status", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if "NotFound" in kind or status in (403, 404):
+        lasting = isinstance(error, ImportError | ValueError | KeyError) or kind in _SETUP_MISTAKES
+        if status == 412:
+            raise UserError(f"{url} was replaced while the run was reading it; restore it") from None
+        if ("NotFound" in kind and not lasting) or status in (403, 404):
             # Without the right to list a bucket, S3 answers 403 for a key that is not there.
             why = ", or these credentials may not read it" if status == 403 else ""
             raise Missing(f"{url} is missing{why}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
-        lasting = isinstance(error, ImportError | ValueError | KeyError) or kind in _SETUP_MISTAKES
         raise (UserError if lasting else Outage)(f"cannot download {url}: {kind}: {error}") from None
-
-
-_SETUP_MISTAKES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "PermissionError")

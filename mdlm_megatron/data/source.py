@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mdlm_megatron.config.data import DataConfig
+from mdlm_megatron.data.chat import stored_template
 from mdlm_megatron.data.digest import digest_of
 from mdlm_megatron.data.formats import Found
 from mdlm_megatron.data.manifest import SplitInfo
@@ -54,8 +55,9 @@ class TrainingData:
     @property
     def tokenizer_owner(self) -> Path:
         """A local folder with the tokenizer in it. That of examples has their chat template too."""
-        found = max(self.members.values(), key=lambda found: found.splits["train"].info.examples is not None)
-        return found.tokenizer.owner(self.config.cache_dir)
+        members, cache_dir = list(self.members.values()), self.config.cache_dir
+        tuned = (found.tokenizer.owner(cache_dir) for found in members if found.splits["train"].info.examples)
+        return next(filter(stored_template, tuned), None) or members[0].tokenizer.owner(cache_dir)
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -125,7 +125,7 @@ class Storage:
         path = Path(shard.location)
         if is_remote(shard.location):
             part = None if shard.offset is None else range(shard.offset, shard.offset + shard.size)
-            path = self._download(shard.location, folder / "download", part)
+            path = self._download(shard.location, folder / "download", part, shard.version)
         if shard.compression:
             from streaming.base.compression import decompress
 
@@ -144,10 +144,10 @@ class Storage:
         self._note_if_too_soon(shard)
         return path
 
-    def _download(self, url: str, target: Path, part: range | None) -> Path:
+    def _download(self, url: str, target: Path, part: range | None, version: str = "") -> Path:
         target.unlink(missing_ok=True)  # streaming takes a file that exists for done
         if part:
-            self._remote.download_part(url, target, part.start, len(part))
+            self._remote.download_part(url, target, part, version)
         else:
             self._remote.download(url, target)
         return target

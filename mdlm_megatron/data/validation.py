@@ -39,22 +39,9 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Validation:
-    """`parts` by their datasets' locations. As a dataset, it is those end to end."""
+    """`parts` by their datasets' locations."""
 
     parts: Mapping[str, HeldOut]
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts.values()))
-
-    def samples(self, ids: Sequence[int]) -> Samples:
-        return Samples.joined([self._sample(index) for index in ids])
-
-    def _sample(self, index: int) -> Samples:
-        for part in self.parts.values():
-            if index < len(part):
-                return part.samples([index])
-            index -= len(part)
-        raise IndexError("there is no such validation sample")
 
     def summary(self, measured: Mapping[str, Measured]) -> tuple[dict[str, Any], list[str]]:
         """From each part's own estimate: the fields of a line of metrics.jsonl, and the lines for the screen."""

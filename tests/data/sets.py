@@ -81,7 +81,8 @@ def cut(ids, length):
 
 def epoch(data):
     (found,) = data.members.values()
-    return sorted(read(data, found.splits["train"].info.samples(data.seq_len), batch=1))
+    count = found.splits["train"].info.samples(data.seq_len)
+    return sorted(read(data, -(-count // 8), batch=8)[:count])
 
 
 def stored(folder):

@@ -64,7 +64,7 @@ def test_merged_sets_with_a_short_last_sample_and_a_validation_folder(foreign, t
     mds(tmp_path / "val", ROWS[:3] // 2)
     data = foreign(tmp_path)
     assert epoch(data) == sorted(cut(IDS[:-3], 16))
-    assert rows_of(data.open_val().samples(range(3))) == cut(IDS[:48] // 2, 16)
+    assert rows_of(data.open_val().parts[str(tmp_path)].samples(range(3))) == cut(IDS[:48] // 2, 16)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +85,10 @@ def test_validation_is_held_out_from_the_end_or_named(foreign, data, tmp_path):
     prefix = megatron(tmp_path / "set", IDS)
     held = foreign(prefix, seq_len=7, val_fraction=0.1)
     assert epoch(held) == sorted(cut(IDS[:1440], 7))
-    assert rows_of(held.open_val().samples(range(23))) == cut(IDS[1440:], 7)
+    assert rows_of(held.open_val().parts[str(prefix)].samples(range(23))) == cut(IDS[1440:], 7)
     assert held.digest != foreign(prefix, seq_len=7).digest
     assert foreign(prefix, seq_len=7).open_val() is None
-    val = foreign(prefix, seq_len=7, val_path=data).open_val()
+    (val,) = foreign(prefix, seq_len=7, val_path=data).open_val().parts.values()
     assert rows_of(val.samples(range(len(val)))) == cut(stored(data / "val"), 7)
     with pytest.raises(UserError, match="would validate on the training data"):
         foreign(prefix, seq_len=7, val_path=f"{prefix}.bin")
