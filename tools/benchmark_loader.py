@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from functools import partial
+from importlib import import_module
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from measure import Work, compare, parser, report
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from streaming import LocalDataset, MDSWriter
 
 from mdlm_megatron.config.data import DataConfig
@@ -26,6 +26,9 @@ GLOBAL_BATCH, SLOTS, MICRO_BATCH = 64, range(16), 4
 
 
 def write_sets(folder: Path, tokens: int, seq_len: int) -> None:
+    import_module("mdlm_megatron.parallel.preload")
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
     rng = np.random.default_rng(0)
     with (folder / "text.jsonl").open("w") as file:
         for _ in range(tokens // 4000):

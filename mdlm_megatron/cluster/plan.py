@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from mdlm_megatron.checkpoint.folder import Checkpoint
+from mdlm_megatron.checkpoint.source import find_architecture
 from mdlm_megatron.cluster import costs
 from mdlm_megatron.config.kernels import Platform, choose_kernels
 from mdlm_megatron.config.layout import resolve_micro_batch, resolve_parallel
@@ -26,7 +26,7 @@ def plan(config: Config, gpus: int | None = None, utilisation: float = 0.45, mem
     if gpus < 1 or not 0 < utilisation <= 1 or not memory_gb > 0:
         raise UserError("--gpus and --memory must be positive, and --utilisation above 0 and at most 1")
     if config.model.init_from:
-        source = Checkpoint.find(Path(config.model.init_from), "model.init_from=").info.config.model
+        source = find_architecture(config.model.init_from, "model.init_from=")
         config = config.replace(model=config.model.replace(**dict(source.explicit())))
     vocabulary_size, seq_len = data_sizes(config)
     flops = costs.flops_per_token(config, vocabulary_size, seq_len)

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,7 +41,7 @@ class NodeCache:
         self.folder, self._limit, self._patience = folder, limit, patience
         self._shards, self._incoming = folder / "shards", folder / "incoming"
 
-    def open(self, key: str) -> BinaryIO | None:
+    def open(self, key: str) -> FileIO | None:
         try:
             file = open(f"{self._shards}/{key}", "rb", buffering=0)  # noqa: SIM115
         except FileNotFoundError:
@@ -52,7 +53,7 @@ class NodeCache:
     def discard(self, key: str) -> None:
         (self._shards / key).unlink(missing_ok=True)
 
-    def fetch(self, key: str, name: str, room: int, make: Callable[[Path], Path], wait: bool = True) -> BinaryIO | None:
+    def fetch(self, key: str, name: str, room: int, make: Callable[[Path], Path], wait: bool = True) -> FileIO | None:
         """Opens the shard, which one process of the node makes while the others wait, or get None.
 
         `make` may use `room` bytes in the folder that it is given. If it fails, the next process tries for itself.

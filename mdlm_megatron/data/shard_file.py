@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from typing import BinaryIO, NamedTuple
+from io import FileIO
+from typing import NamedTuple
 
 from mdlm_megatron.data.digest import digest_of
 from mdlm_megatron.data.remote import is_remote
@@ -32,7 +33,7 @@ class ShardFile(NamedTuple):
     def key(self) -> str:
         return digest_of(repr(tuple(self)))
 
-    def matches(self, file: BinaryIO) -> bool:
+    def matches(self, file: FileIO) -> bool:
         if os.fstat(file.fileno()).st_size != self.size:
             return False
         if not self.checksum:

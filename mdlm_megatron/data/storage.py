@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -89,12 +89,12 @@ class Storage:
         if shard.offset is None and shard not in self._verified:
             if not os.path.isfile(shard.location):
                 raise damaged(shard.location)
-            with open(shard.location, "rb") as file:
+            with FileIO(shard.location) as file:
                 if not shard.matches(file):
                     raise damaged(shard.location)
             self._verified.add(shard)
 
-    def _cached(self, shard: ShardFile, wait: bool) -> BinaryIO | None:
+    def _cached(self, shard: ShardFile, wait: bool) -> FileIO | None:
         key = shard.key
         while True:
             file = self._cache.open(key) or self._fetch(shard, wait)
@@ -105,7 +105,7 @@ class Storage:
             file.close()
             self._cache.discard(key)
 
-    def _fetch(self, shard: ShardFile, wait: bool) -> BinaryIO | None:
+    def _fetch(self, shard: ShardFile, wait: bool) -> FileIO | None:
         room = shard.size + shard.compressed_size * is_remote(shard.location)
         fetch = partial(self._cache.fetch, shard.key, shard.location, room, partial(self._make, shard), wait)
         try:
@@ -137,7 +137,7 @@ class Storage:
             path.write_bytes(content)
         if not path.exists():  # one downloader returns quietly from a failure
             raise damaged(shard.location)
-        with path.open("rb") as file:
+        with FileIO(path) as file:
             if not shard.matches(file):
                 raise damaged(shard.location)
         self._verified.add(shard)

@@ -9,7 +9,9 @@ import pytest
 
 from mdlm_megatron.data import bin_tokens
 from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.order import SampleOrder
+from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.errors import UserError
 from tests.data.sets import cut, epoch, find, mds, megatron, prepared, random_ids, read, rows_of, stored
 
@@ -73,6 +75,15 @@ def test_merged_sets_with_a_short_last_sample_and_a_validation_folder(foreign, t
 def test_an_epoch_of_a_megatron_pair_is_its_tokens(foreign, tmp_path, dtype, suffix, length):
     prefix = megatron(tmp_path / "web.v2_text_document", IDS, dtype)
     assert epoch(foreign(f"{prefix}{suffix}", seq_len=length)) == sorted(cut(IDS, length))
+
+
+@pytest.mark.parametrize("length", [16, 50])
+def test_prepared_parts_are_one_stream(tmp_path, length):
+    corpus = Corpus([prepared(tmp_path / name, name).with_suffix(".jsonl") for name in ("abc", "xyz")])
+    for part in range(2):
+        manifest = prepare(corpus, tmp_path / "set", "bytes", 16, shard_bytes=2048, part=(part, 2))
+    assert manifest.splits["train"].short_shards
+    assert epoch(find(tmp_path / "set", seq_len=length)) == sorted(cut(stored(tmp_path / "set" / "train"), length))
 
 
 def test_a_folder_of_pairs_is_one_stream(foreign, tmp_path):

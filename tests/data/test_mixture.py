@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from collections import Counter
@@ -9,9 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm_megatron.config.files import dump_config, load_config
+from mdlm_megatron.data.chat import stored_template
+from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.mixture import MixedOrder, Mixture
 from mdlm_megatron.data.order import SampleOrder
 from mdlm_megatron.data.origin import DataOrigin, exact_shares
+from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.errors import UserError
 from tests.data.sets import cut, find, mds, megatron, prepared, random_ids, read, stored
 from tests.runs import CONFIG
@@ -161,6 +165,30 @@ def test_datasets_that_do_not_go_together(sets, bpe, tmp_path):
         find({a: 1, prepared(tmp_path / "long", "ab", seq_len=32): 1})
     with pytest.raises(UserError, match=f"{pair} has 7 training sample.*global_batch=14 or less, a lower weight"):
         find({a: 1, pair: 1}, tokenizer="bytes", seq_len=16).check_size(16)
+
+
+def test_examples_in_a_mixture_keep_their_answers_and_their_template(sets, tmp_path):
+    def chats(name, mark):
+        turns = ([{"role": "user", "content": f"{n}"}, {"role": "assistant", "content": "Y"}] for n in range(40))
+        (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": turn}) + "\n" for turn in turns))
+        template = tmp_path / "template.jinja"
+        template.write_text(
+            "{% for m in messages %}{{ m.content }}{{ '" + mark + "' * (m.role == 'user') }}{% endfor %}"
+        )
+        prepare(
+            Corpus([tmp_path / "chats.jsonl"]), tmp_path / name, "bytes", 16, val_fraction=0, chat_template=template
+        )
+        return f"file://{tmp_path / name}"
+
+    data = find({sets[0]: 1, (url := chats("one", "=")): 1}, cache_dir=tmp_path / "cache")
+    assert "'='" in stored_template(data.tokenizer_owner)
+    stream = data.open_train(0, 8, range(8), data.origin())
+    samples = stream.samples(1, range(8))
+    stream.close()
+    assert samples.is_text.sum() == 4 and samples.trainable[samples.is_text].all()
+    assert set(samples.tokens[samples.trainable & ~samples.is_text[:, None]].tolist()) == {ord("Y"), 256}
+    with pytest.raises(UserError, match="different chat templates"):
+        find({url: 1, chats("other", ":"): 1}, cache_dir=tmp_path / "cache")
 
 
 def test_a_mixture_in_a_config(tmp_path):
