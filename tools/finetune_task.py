@@ -62,7 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--room", type=float, help="as for mdlm prepare")
     arguments = parser.parse_args()
     seen, unseen = questions("abcdefghijkl", 6, held_out=200, count=60_000)
-    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=1000", "log.every=100"]
+    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=1500", "optimizer.lr=6e-3"]
     settings += [
         f"objective.name={arguments.objective}",
         *["objective.block_size=4"] * (arguments.objective == "block"),

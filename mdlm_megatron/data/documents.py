@@ -74,7 +74,7 @@ class Corpus:
     def excuse(self, error: BadRecord) -> str:
         """The reason to count a bad record under, if such records are skipped. The first of a kind is shown."""
         if not self.skip_bad:
-            raise UserError(f"{error}\nTo leave out such records, add --skip-bad-records.") from None
+            raise UserError(f"{error}. --skip-bad-records would leave out such records") from None
         if error.kind not in self._shown:
             self._shown.add(error.kind)
             say(f"skipping {error}")

@@ -57,6 +57,7 @@ def test_a_long_array_on_one_line_is_read_in_stretches(read, monkeypatch):
     [
         ("a.csv", 'text\nHello, world; again\n"a\nb"\n\n""\n', ["Hello, world; again", "a\nb", ""]),
         ("a.csv", ",,\nid,text,\n1,a,\n,,\nid,text\n2,b\n", ["a", "b"]),
+        ("a.csv", 'id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
         ("a.tsv", 'id\ttext\n1\t"No," she said.\n2\t5" nail\n', ['"No," she said.', '5" nail']),
         ("a.txt", '{"text": "a"}\n', ["a"]),
         ("a.json", '[]\n[{"text": "a"}]\n[{"text": "b"}]', ["a", "b"]),

@@ -25,8 +25,10 @@ def read_table(text: Text, usual: str) -> Iterator[Found]:
         next(text.lines())
     unquoted = re.sub('"[^"]*"', "", start)
     separator = hint[1] if hint else max(usual + _SEPARATORS, key=unquoted.count)
+    spaced = 0 < unquoted.count(separator) == unquoted.count(f"{separator} ") and separator != "\t"  # as typed by hand
+    rows = _rows(text, separator if separator in unquoted else _NONE, "\t" in (usual, separator), spaced)
     names: list[str] = []
-    for place, cells in _rows(text, separator if separator in unquoted else _NONE, "\t" in (usual, separator)):
+    for place, cells in rows:
         if isinstance(cells, BadRecord):
             if not names:
                 raise UserError(str(cells))
@@ -51,7 +53,7 @@ def _header(cells: list[str], place: str) -> list[str]:
     return cells
 
 
-def _rows(text: Text, separator: str, tabs: bool) -> Iterator[tuple[str, list[str] | BadRecord]]:
+def _rows(text: Text, separator: str, tabs: bool, spaced: bool) -> Iterator[tuple[str, list[str] | BadRecord]]:
     """Those that are not blank."""
     first, size, last = 0, 0, ""
     fault: BadRecord | None = None
@@ -63,7 +65,7 @@ def _rows(text: Text, separator: str, tabs: bool) -> Iterator[tuple[str, list[st
             fault = fault or text.fault(last, text.lines_read)
             yield last
 
-    reader = csv.reader(lines(), delimiter=separator, strict=True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         first, size, fault = text.lines_read + 1, 0, None
         place = text.place(first)
