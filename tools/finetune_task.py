@@ -23,7 +23,7 @@ def questions(letters: str, longest: int, held_out: int, count: int) -> tuple[li
     """Those to train on, and others."""
     rng = random.Random(0)
     drawn = ["".join(rng.choices(letters, k=rng.randint(2, longest))) for _ in range(count)]
-    unseen = rng.sample(sorted(set(drawn[: 4 * held_out])), held_out)
+    unseen = rng.sample(sorted(set(drawn[: 8 * held_out])), held_out)
     return [question for question in drawn if question not in unseen], unseen
 
 
@@ -61,14 +61,14 @@ if __name__ == "__main__":
     parser.add_argument("--objective", choices=["mdlm", "any_order", "block", "causal"], default="mdlm")
     parser.add_argument("--room", type=float, help="as for mdlm prepare")
     arguments = parser.parse_args()
-    seen, unseen = questions("abcdefghijkl", 6, held_out=200, count=60_000)
-    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=1500", "optimizer.lr=6e-3"]
+    seen, unseen = questions("abcdefghijkl", 5, held_out=200, count=60_000)
+    settings = ["model.layers=2", "model.hidden=48", "model.ffn_hidden=96", "train.steps=1500", "optimizer.lr=8e-3"]
     settings += [
         f"objective.name={arguments.objective}",
         *["objective.block_size=4"] * (arguments.objective == "block"),
     ]
     with tempfile.TemporaryDirectory() as folder:
-        run = fine_tune(Path(folder), seen, 64, arguments.room, [*settings, *arguments.settings])
+        run = fine_tune(Path(folder), seen, 56, arguments.room, [*settings, *arguments.settings])
         for room, share in shares_right(run, unseen).items():
             print(
                 f"{arguments.objective}, {room}x the room: {share:.1%} of {len(unseen)} new prompts right, and stopped"

@@ -21,10 +21,10 @@ from mdlm_megatron.data.preparation import batches
 from mdlm_megatron.data.preparation.encoder import Encoder, Result
 from mdlm_megatron.data.preparation.merge import merge
 from mdlm_megatron.data.preparation.packing import ROOM
+from mdlm_megatron.data.preparation.tokenizer_process import storing_tokenizer
 from mdlm_megatron.data.preparation.workers import in_order
 from mdlm_megatron.data.preparation.workspace import Standing, Workspace
 from mdlm_megatron.data.tokenizer import FOLDER
-from mdlm_megatron.data.tokenizer_setup import store_tokenizer
 from mdlm_megatron.data.writer import SHARD_BYTES, SplitWriter
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.textfile import read_text
@@ -61,12 +61,12 @@ def prepare(
     work = Workspace(out.resolve(), *part)
     with work.claimed():
         shutil.rmtree(work.own / FOLDER, ignore_errors=True)
-        store_tokenizer(tokenizer, work.own, mask_token, eos_token)
+        with storing_tokenizer(tokenizer, work.own, mask_token, eos_token):
+            holdout = _holdout(corpus, files, val_fraction)
         template = None
         if corpus.examples:
             template = read_text(chat_template) if chat_template else stored_template(work.own) or PLAIN_TEMPLATE
         encoder = Encoder(work.own, seq_len, template, ROOM if room is None else room)
-        holdout = _holdout(corpus, files, val_fraction)
         settings = _settings(corpus, files, encoder, holdout, work.parts) | {"the shard size": shard_bytes}
         work.agree(settings)
 

@@ -14,8 +14,8 @@ SMALL = ["run.device=cpu", "model.layers=2", "model.hidden=32", "model.heads=2",
 
 
 def test_a_tiny_model_answers_new_prompts_and_stops_whatever_its_room(tmp_path, capsys):
-    seen, unseen = TASK["questions"]("abcdef", 3, held_out=20, count=8000)
-    run = TASK["fine_tune"](tmp_path, seen, 40, None, [*SMALL, "train.steps=400", "optimizer.lr=1e-2"])
+    seen, unseen = TASK["questions"]("abcdefgh", 3, held_out=30, count=12_000)
+    run = TASK["fine_tune"](tmp_path, seen, 40, None, [*SMALL, "train.steps=700", "optimizer.lr=1e-2"])
     assert min(TASK["shares_right"](run, unseen).values()) >= 0.9
 
     question = unseen[0]

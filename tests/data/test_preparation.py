@@ -109,6 +109,18 @@ def test_any_number_of_workers_gives_the_same_files(small, inputs, bpe, tmp_path
     assert files_of(tmp_path / "1") == files_of(tmp_path / "3")
 
 
+def test_the_command_imports_no_torch_and_stores_the_same_tokenizer(bpe, corpus, tmp_path):
+    script = (
+        "import sys; from mdlm_megatron.cli import main; "
+        "print([main([*sys.argv[2:], '--tokenizer', name]) for name in ('./no', sys.argv[1])], 'torch' in sys.modules)"
+    )
+    line = ["prepare", str(corpus), "--seq-len", "16", "--out"]
+    done = subprocess.run([sys.executable, "-c", script, bpe, *line, tmp_path / "own"], capture_output=True, text=True)
+    assert done.stdout.endswith("[2, 0] False\n") and "mdlm: --tokenizer ./no does not exist" in done.stderr
+    assert main([*line, str(tmp_path / "here"), "--tokenizer", str(bpe)]) == 0
+    assert files_of(tmp_path / "own") == files_of(tmp_path / "here")
+
+
 def interrupted(monkeypatch, after, *arguments, **options):
     calls, take = iter(range(after)), prepare_module._take
 
