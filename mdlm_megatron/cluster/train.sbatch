@@ -101,7 +101,7 @@ newest_step() {
 may_restart() {
   local step
   step=$(newest_step)
-  stalled=$((step > last_step ? 0 : stalled + 1)) last_step=$step
+  stalled=$((step == last_step ? stalled + 1 : 0)) last_step=$step # after a roll-back, progress is a lower step
   if ((stalled >= max_stalled)); then
     say "giving up: $stalled attempt(s) in a row saved no new checkpoint"
   elif ((failures > max_restarts)); then

@@ -4,7 +4,7 @@ import difflib
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from mdlm_megatron.training.curves import Curves
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from matplotlib.typing import LineStyleType
 
 _FIRST = ("loss", "reward", "val_nelbo", "val_bits_per_byte", "grad_norm", "lr", "tokens_per_s", "mfu")
 _BOOKKEEPING = ("tokens", "val_tokens", "val_stderr", "world_size")
 _MAX_PANELS = 64
-_LINES: Final = ("-", "--", ":", "-.")
+_LINES: tuple["LineStyleType", ...] = ("-", "--", ":", "-.")
 
 
 def draw(runs: Mapping[str, Curves], keys: Sequence[str] = ()) -> "Figure":

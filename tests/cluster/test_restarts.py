@@ -61,6 +61,14 @@ def test_failures_are_counted_across_requeues_and_stops_are_not():
     assert job.log.count("starting on n[1-2]") == 4, "the log is appended to"
 
 
+def test_a_checkpoint_after_a_roll_back_is_progress():
+    (later := Path("checkpoints/step-00000900")).mkdir(parents=True)
+    job = waiting(start("wait", "0", max_stalled=1))
+    later.rmdir()
+    call("scancel", "--signal=USR1", job.id)
+    assert job.end() == ("COMPLETED", 1)
+
+
 def test_restarts_stop_where_they_cannot_be_counted():
     job = waiting(start("wait", "0"))
     Path(f"slurm/job-{job.id}.restarts").mkdir()
