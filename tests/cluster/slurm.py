@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL")
 AWKWARD = "a b'c\"d $(touch hacked) `touch hacked` $HOME %j 100% #é\r\n#SBATCH --nodes=9\n*"
 
 
@@ -33,7 +34,7 @@ class Queued:
             state = self.field("State")
             if condition():
                 return
-            assert state in ("PENDING", "RUNNING", "COMPLETING") and time.monotonic() < deadline, (state, self.log)
+            assert state not in ENDED and time.monotonic() < deadline, (state, self.log)
             if state == "PENDING" and self.field("Reason") == "BeginTime":  # a requeued job would wait two minutes
                 time.sleep(1)
                 subprocess.run(["scontrol", "update", f"job={self.id}", "StartTime=now"], capture_output=True)
@@ -41,7 +42,7 @@ class Queued:
 
     def end(self):
         """The final state, and how often the job was requeued."""
-        self.until(lambda: self.field("State") not in ("PENDING", "RUNNING", "COMPLETING"))
+        self.until(lambda: self.field("State") in ENDED)
         return self.field("State"), int(self.field("RestartCnt"))
 
 
