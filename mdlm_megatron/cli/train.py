@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from mdlm_megatron.errors import UserError
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file")
@@ -9,6 +11,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    run_config(arguments, grpo=False)
+
+
+def run_config(arguments: Namespace, grpo: bool) -> None:
     from mdlm_megatron.parallel.signals import stop_requests
 
     with stop_requests(then_ignore=True):  # before the slow imports, or an early signal would kill this rank
@@ -16,6 +22,11 @@ def run(arguments: Namespace) -> None:
         from mdlm_megatron.parallel.job import is_lead
         from mdlm_megatron.training.start import train
 
-        checkpoint = train(load_config(arguments.config, arguments.overrides))
+        config = load_config(arguments.config, arguments.overrides)
+        if grpo and not config.grpo.rewards:
+            raise UserError("grpo.rewards is not set; name a reward, as in grpo.rewards=exact_match")
+        if config.grpo.rewards and not grpo:
+            raise UserError(f"{arguments.config} sets grpo.rewards; run it with `mdlm grpo`")
+        checkpoint = train(config)
     if is_lead():
         print(checkpoint)

@@ -134,6 +134,10 @@ def _plain(key: str, value: str) -> str | None:
 
 def _unknown(key: str) -> str:
     name = key.rpartition(".")[2]
+    if name in ("top_k", "top_p"):
+        return (
+            f"{key} can't be set: GRPO's scorer does not model a cut-off distribution. `mdlm sample` has it as a flag"
+        )
     nearest = (
         difflib.get_close_matches(key.lower(), _FIELDS, n=1, cutoff=0.85)
         or [known for known in _FIELDS if known.endswith(f".{name}")]

@@ -50,14 +50,16 @@ def _check_model(parallel: ParallelConfig, model: Architecture) -> None:
         )
 
 
-def resolve_micro_batch(train: TrainConfig, parallel: ParallelConfig, seq_len: int) -> int:
-    dp, pp, batch = parallel.dp or 1, parallel.pp, train.global_batch
+def resolve_micro_batch(train: TrainConfig, parallel: ParallelConfig, seq_len: int, group: int = 1) -> int:
+    """In GRPO each slot of the global batch is a `group` of samples."""
+    dp, pp, batch = parallel.dp or 1, parallel.pp, train.global_batch * group
+    named = f"train.global_batch={train.global_batch}" + (f" x grpo.group_size={group}" if group > 1 else "")
     # The interleaved schedule runs micro-batches in rounds of one per stage.
     unit = dp * pp if parallel.interleave > 1 else dp
     layout = f"parallel.dp={dp}" + (f" x parallel.pp={pp} (interleaved)" if parallel.interleave > 1 else "")
     if batch % unit:
         raise UserError(
-            f"{layout} does not divide train.global_batch={batch}; use global_batch={unit * math.ceil(batch / unit)}"
+            f"{layout} does not divide {named}; use global_batch={unit * math.ceil(train.global_batch / unit)}"
         )
     fitting = divisors(batch // unit)
     if train.micro_batch is None:
@@ -66,7 +68,7 @@ def resolve_micro_batch(train: TrainConfig, parallel: ParallelConfig, seq_len: i
         return max(size for size in fitting if size <= max(limit, 1))
     if train.micro_batch not in fitting:
         raise UserError(
-            f"train.micro_batch={train.micro_batch} x {layout} does not divide train.global_batch={batch}; "
+            f"train.micro_batch={train.micro_batch} x {layout} does not divide {named}; "
             f"use micro_batch={one_of(fitting)}"
         )
     return train.micro_batch

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from mdlm_megatron.config.data import DataConfig as DataConfig
+from mdlm_megatron.config.grpo import GrpoConfig
 from mdlm_megatron.config.model import Architecture as Architecture
 from mdlm_megatron.config.model import ModelConfig as ModelConfig
 from mdlm_megatron.config.section import Beta, Count, PathText, Section, Share
@@ -232,7 +233,7 @@ class WandbConfig(Section):
 
 
 class SampleConfig(Section):
-    """Stored with each checkpoint, as the defaults of `mdlm sample` and `mdlm score`."""
+    """Stored with each checkpoint, as the defaults of `mdlm sample` and `mdlm score`. GRPO's rollouts follow it."""
 
     order: Order | None = None
     """How the positions of a decoding step are selected. Default: `confidence`, or `left_to_right` for `causal`."""
@@ -261,3 +262,4 @@ class Config(Section):
     log: LogConfig = LogConfig()
     wandb: WandbConfig = WandbConfig()
     sample: SampleConfig = SampleConfig()
+    grpo: GrpoConfig = GrpoConfig()

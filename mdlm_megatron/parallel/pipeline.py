@@ -23,6 +23,8 @@ from mdlm_megatron.parallel.watchdog import heartbeat
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.vocabulary import Vocabulary
 
+Readout = Callable[[Rows], Any]
+
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
     "attention": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
@@ -109,7 +111,7 @@ class Pipeline:
         return self.differentiate(batches)[0]
 
     def differentiate(
-        self, batches: Sequence[Batch], readouts: Sequence[Callable[[Rows], Prediction]] | None = None
+        self, batches: Sequence[Batch], readouts: Sequence[Readout] | None = None
     ) -> tuple[Tensor, list[Prediction]]:
         """As `forward_backward`, with each batch's own loss if given. The last stage also gets the predictions."""
         predictions: list[Prediction] = []
@@ -135,12 +137,13 @@ class Pipeline:
 
     @torch.no_grad()
     def read(
-        self, batches: Sequence[Batch], readout: Callable[[Rows], Any] | None = None, cache: KVCache | None = None
+        self, batches: Sequence[Batch], readout: Readout | Sequence[Readout] | None = None, cache: KVCache | None = None
     ) -> list[Any]:
-        """On the last stage, what the model returns for each batch; elsewhere nothing."""
+        """On the last stage, what the model returns for each batch; elsewhere nothing. Each may have its readout."""
 
-        def step(batch: Batch, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
-            return model(batch, readout, cache), lambda result: (torch.zeros(()), torch.tensor(0), result)
+        def step(index: int, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+            own = readout[index] if isinstance(readout, Sequence) else readout
+            return model(batches[index], own, cache), lambda result: (torch.zeros(()), torch.tensor(0), result)
 
         # The interleaved schedule takes only whole rounds of micro-batches.
         spare = -len(batches) % self.world.layout.pp if len(self.chunks) > 1 else 0
@@ -148,7 +151,7 @@ class Pipeline:
         config = self.chunks[0].config
         fp8, config.fp8 = config.fp8, None
         try:
-            return self._run(step, [*batches, *[batches[0]] * spare], batches[0], forward_only=True)[: len(batches)]
+            return self._run(step, [*range(len(batches)), *[0] * spare], batches[0], forward_only=True)[: len(batches)]
         finally:
             config.fp8 = fp8
 
@@ -161,13 +164,13 @@ class Pipeline:
             )
         return value.cpu()
 
-    def _run(self, step: Callable[..., Any], items: Sequence[Any], shaped: Batch, forward_only: bool) -> list[Any]:
+    def _run(self, step: Callable[..., Any], items: Sequence[int], shaped: Batch, forward_only: bool) -> list[Any]:
         for chunk in self.chunks:
             if chunk.training == forward_only:
                 chunk.train(not forward_only)
         samples, length = shaped.tokens.shape
 
-        def forward(stream: Iterator[Any], model: torch.nn.Module) -> Any:
+        def forward(stream: Iterator[int], model: torch.nn.Module) -> Any:
             heartbeat()
             return step(next(stream), model)
 

@@ -69,6 +69,14 @@ def check_continues(config: Config, data_digest: str, start: Start) -> None:
     saved, run_dir = start.checkpoint.info, config.run.dir
     source = start.checkpoint.path if start.branching else run_dir
     place = f"run.branch_from={source}" if start.branching else f"run.dir={run_dir}"
+    if bool(config.grpo.rewards) != bool(saved.config.grpo.rewards):
+        command = "grpo" if saved.config.grpo.rewards else "train"
+        raise UserError(f"{place} holds a run of `mdlm {command}`; start a new run.dir with model.init_from={source}")
+    if config.grpo.beta and not saved.config.grpo.beta:
+        raise UserError(
+            f"{place} was trained with grpo.beta=0, so it has no reference; use that, or start a new run.dir with "
+            f"model.init_from={source}"
+        )
     changed = {key: pair for key, pair in differences(config, saved.config).items() if key.startswith(_DEFINING)}
     if changed:
         what = "model" if any(key.startswith("model.") for key in changed) else "run"

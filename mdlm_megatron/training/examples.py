@@ -18,7 +18,7 @@ from mdlm_megatron.vocabulary import Vocabulary
 
 
 def generate_examples(pipeline: Pipeline, config: Config, tokenizer_owner: Path) -> list[str]:
-    """Every replica decodes them all: a forward pass may gather parameters, which needs every DP rank."""
+    """A collective over one replica."""
     tokenizer, texts = load_tokenizer(tokenizer_owner), []
     for prompt, options in example_prompts(config, tokenizer):
         [trajectory] = decode_in_training(pipeline, [prompt], options, tokenizer.info.vocabulary, config)
@@ -27,9 +27,16 @@ def generate_examples(pipeline: Pipeline, config: Config, tokenizer_owner: Path)
 
 
 def decode_in_training(
-    pipeline: Pipeline, prompts: Sequence[Prompt], options: Decoding, vocabulary: Vocabulary, config: Config
+    pipeline: Pipeline,
+    prompts: Sequence[Prompt],
+    options: Decoding,
+    vocabulary: Vocabulary,
+    config: Config,
+    tempered: bool = False,
 ) -> list[Trajectory]:
     canvas = Canvas(prompts, options, vocabulary)
     # Decoding's many shapes would make the compiled layers recompile, and stay on slower dynamic shapes.
     with torch.compiler.set_stance("force_eager" if pipeline.kernels.compile else "default"):
-        return decode(pipeline, canvas, view_of(canvas, causal_context=config.objective.ar_weight > 0))
+        return decode(
+            pipeline, canvas, view_of(canvas, causal_context=config.objective.ar_weight > 0), tempered=tempered
+        )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mdlm_megatron.inference.options import resolve_decoding
 from mdlm_megatron.training.continuity import differences
 from mdlm_megatron.training.preflight import Run
 from mdlm_megatron.training.schedule import learning_rate, warmup_steps
@@ -16,11 +17,13 @@ def changes(run: Run) -> dict[str, list[Any]]:
 def opening(run: Run) -> list[str]:
     config, size = run.config, run.data.vocabulary.size
     train, parallel = config.train, config.parallel
+    grpo = config.grpo
+    sample = f"{grpo.group_size} rollouts of {grpo.length} tokens" if grpo.rewards else f"{config.data.seq_len} tokens"
     lines = [
         f"{config.objective.name}: {config.model.parameters(size):,} parameters, "
         f"precision={train.precision} compile={str(train.compile).lower()} "
         f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp} micro_batch={train.micro_batch}",
-        f"{train.steps:,} steps of {train.global_batch} x {config.data.seq_len} tokens, "
+        f"{train.steps:,} steps of {train.global_batch} x {sample}, "
         f"{warmup_steps(config.optimizer, train.steps):,} of them warm-up, into {config.run.dir}",
         *run.data.lines(train.steps * train.global_batch),
         *run.kernels.lines,
@@ -31,9 +34,12 @@ def opening(run: Run) -> list[str]:
         lines += run.init_from.lines
     if run.resume:
         lines += _continuation(run)
-    if config.objective.name in ("any_order", "block"):
+    if grpo.rewards:
+        policy = resolve_decoding(config, run.data.vocabulary, {"length": grpo.length})
+        lines.append("the policy: " + " ".join(f"{key}={getattr(policy, key)}" for key, _ in config.sample))
+    elif config.objective.name in ("any_order", "block"):
         lines.append(f"validation uses block size {config.objective.block_sizes[0] or 'all'} and no given text")
-    if config.data.per_document:
+    if config.data.per_document and not grpo.rewards:
         lines.append("attention is per document, so the bound takes the documents' lengths as known")
     if not run.data.val:
         lines.append("the data has no validation split, so nothing is validated")

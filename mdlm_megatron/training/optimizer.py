@@ -110,6 +110,11 @@ class Optimizer:
         """Each rank reads its own slice, and the model gets them as after an update."""
         load(self.state(kinds))
         self._sharded._copy_main_params_to_model_params()
+        self.gather_weights()
+
+    @torch.no_grad()
+    def gather_weights(self) -> None:
+        """Under overlap the next forward pass does this, and would wait for ever for a replica that has none to make."""
         for chunk in self.wrapped:
             chunk.start_param_sync(force_sync=True)
 

@@ -21,6 +21,8 @@ from mdlm_megatron.parallel.platform import detect_platform
 from mdlm_megatron.stored import why_not_writable
 from mdlm_megatron.training.continuity import Start, check_continues, find_start
 from mdlm_megatron.training.example_prompts import example_prompts
+from mdlm_megatron.training.grpo.prompts import Prompts
+from mdlm_megatron.training.grpo.settings import settled, starting_model
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Run:
     """At most one of `resume` and `init_from` is set."""
 
     config: Config
-    data: TrainingData
+    data: TrainingData | Prompts
     start: Start
     init_from: ModelSource | None
     device: Device = "cpu"
@@ -70,7 +72,12 @@ def preflight(config: Config) -> Run:
     run = check_run(config, member.size if member else None)
     config, parallel = run.config, run.config.parallel
     device = resolve_device(config.run.device, 1 if member else world_size(parallel), parallel.tp)
-    kernels = choose_kernels(config, detect_platform(device), run.data.seq_len)
+    # Packed examples need range attention, as documents do.
+    members = run.data.members.values() if isinstance(run.data, TrainingData) else ()
+    packed = config.data.per_document or any(found.splits["train"].info.examples for found in members)
+    kernels = choose_kernels(
+        config.replace(data=config.data.replace(per_document=packed)), detect_platform(device), run.data.seq_len
+    )
     train = config.train.replace(precision=kernels.precision, compile=kernels.compile)
     return replace(run, config=config.replace(train=train), device=device, kernels=kernels)
 
@@ -80,17 +87,23 @@ def check_run(config: Config, ranks: int | None) -> Run:
     _check_run_dir(Path(config.run.dir))
     if config.wandb.project and not find_spec("wandb"):
         raise UserError("wandb.project is set, but wandb is not installed; run `pip install 'mdlm-megatron[wandb]'`")
-    data = TrainingData.find(config.data)
-    config = config.replace(data=config.data.replace(seq_len=data.seq_len))
+    newest, model = Checkpoint.newest(Path(config.run.dir)), None
+    data: TrainingData | Prompts
+    if config.grpo.rewards:
+        model = starting_model(config, newest)
+        data = Prompts.find(config := settled(config, model), model)
+    else:
+        data = TrainingData.find(config.data)
+        config = config.replace(data=config.data.replace(seq_len=data.seq_len))
 
-    start = find_start(config, data.digest, Checkpoint.newest(Path(config.run.dir)))
+    start = find_start(config, data.digest, newest)
     architecture: Architecture = config.model
     init_from = None
     if start.checkpoint:
         check_same_tokenizer(data.tokenizer_owner, start.checkpoint.path)
         architecture = start.checkpoint.info.config.model if config.model.init_from else architecture
     elif config.model.init_from:
-        init_from = find_model(config.model.init_from, "model.init_from=")
+        init_from = model or find_model(config.model.init_from, "model.init_from=")
         init_from.check_tokenizer(data.tokenizer_owner)
         architecture = init_from.architecture
     config = config.replace(model=config.model.replace(**dict(architecture.explicit())))
@@ -98,11 +111,12 @@ def check_run(config: Config, ranks: int | None) -> Run:
         check_continues(config, data.digest, start)
 
     parallel = resolve_parallel(config.parallel, config.model, ranks)
-    train = config.train.replace(micro_batch=resolve_micro_batch(config.train, parallel, data.seq_len))
+    group = config.grpo.group_size if config.grpo.rewards else 1
+    train = config.train.replace(micro_batch=resolve_micro_batch(config.train, parallel, data.seq_len, group))
     data.check_size(train.global_batch)
     if config.objective.name == "causal" and data.seq_len < 2:
         raise UserError("data.seq_len=1 leaves objective.name=causal nothing to predict; use data.seq_len=2")
-    if config.log.sample_every:
+    if config.log.sample_every and not config.grpo.rewards:
         example_prompts(config, load_tokenizer(data.tokenizer_owner))
     return Run(config.replace(parallel=parallel, train=train), data, start, init_from)
 

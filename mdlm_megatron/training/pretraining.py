@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mdlm_megatron.checkpoint.tensors import Held
 from mdlm_megatron.cluster.costs import flops_per_token
 from mdlm_megatron.config.objectives import build_objective
+from mdlm_megatron.data.source import TrainingData
 from mdlm_megatron.diffusion.batch import Batch
 from mdlm_megatron.diffusion.randomness import Draw, generator
 from mdlm_megatron.diffusion.samples import Samples
@@ -20,22 +22,25 @@ from mdlm_megatron.training.feed import Feed, micro_slots, own_slots
 from mdlm_megatron.training.fp8 import prime
 from mdlm_megatron.training.preflight import Run
 from mdlm_megatron.training.schedule import is_due
-from mdlm_megatron.training.task import Figures, Validation
+from mdlm_megatron.training.task import Example, Figures, Validation
 
 
 class Pretraining:
-    def __init__(self, run: Run, pipeline: Pipeline) -> None:
+    validates_start = False
+
+    def __init__(self, run: Run, data: TrainingData, pipeline: Pipeline) -> None:
         self._config = config = run.config
-        self._data, self._pipeline, self._vocabulary = run.data, pipeline, run.data.vocabulary
+        self._data, self._pipeline, self._vocabulary = data, pipeline, data.vocabulary
         self._objective = build_objective(config.objective, self._vocabulary)
         plain = config.objective.replace(max_weight=None, normalize="tokens")
         self._unbiased = build_objective(plain, self._vocabulary) if plain != config.objective else None
         global_batch, world = config.train.global_batch, pipeline.world
-        self._stream = run.data.open_train(config.run.seed, global_batch, own_slots(config, world), run.origin)
-        self._val = run.data.open_val()
+        self._stream = data.open_train(config.run.seed, global_batch, own_slots(config, world), run.origin)
+        self._val = data.open_val()
         self._feed = Feed(self._build, config.train.steps, world)
-        self.tokens_per_step = global_batch * run.data.seq_len
-        flops = flops_per_token(config, self._vocabulary.size, run.data.seq_len).total
+        self.held: list[Held] = []
+        self.tokens_per_step = global_batch * data.seq_len
+        flops = flops_per_token(config, self._vocabulary.size, data.seq_len).total
         self.flops_per_step: float | None = flops * self.tokens_per_step
 
     @property
@@ -66,8 +71,8 @@ class Pretraining:
         figures, lines = self._val.summary(measured)
         return Validation(figures, "\n".join(lines))
 
-    def examples(self, step: int) -> list[str]:
-        return generate_examples(self._pipeline, self._config, self._data.tokenizer_owner)
+    def examples(self, step: int) -> list[Example]:
+        return [{"text": text} for text in generate_examples(self._pipeline, self._config, self._data.tokenizer_owner)]
 
     def close(self) -> None:
         self._feed.close()

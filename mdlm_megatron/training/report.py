@@ -3,6 +3,7 @@
 import os
 import socket
 import uuid
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class Report:
             return
         (self._dir / DIVERGED).unlink(missing_ok=True)
         write_atomically(self._dir / "config.yaml", dump_config(run.config))
-        self._metrics = MetricsFile(self._dir, run.done_steps)
+        self._metrics = MetricsFile(self._dir, run.done_steps or -1)
         self._samples = MetricsFile(self._dir, run.done_steps, "samples.jsonl")
         self._history = MetricsFile(self._dir, name="history.jsonl")
         for line in opening(run):
@@ -61,13 +62,13 @@ class Report:
             if self._wandb:
                 self._wandb.add(**record)
 
-    def examples(self, step: int, texts: list[str]) -> None:
-        if self._speaks and texts:
-            for text in texts:
-                self._samples.add(step=step, text=text)
-            say(f"step {step}: sample {texts[0]!r}")
+    def examples(self, step: int, examples: Sequence[Mapping[str, Any]]) -> None:
+        if self._speaks and examples:
+            for example in examples:
+                self._samples.add(step=step, **example)
+            say(f"step {step}: sample {examples[0]['text']!r}")
             if self._wandb:
-                self._wandb.add(step=step, samples=texts)
+                self._wandb.add(step=step, samples=examples)
 
     def before_checkpoint(self) -> None:
         if self._speaks:

@@ -6,7 +6,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from mdlm_megatron.checkpoint.tensors import Held
+
 Figures = dict[str, float | int | None]
+Example = dict[str, str | float]  # has "text"
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,11 @@ class Validation:
 class Task(Protocol):
     tokens_per_step: int
     flops_per_step: float | None
+    validates_start: bool
+
+    @property
+    def held(self) -> list[Held]:
+        """Its own tensors for each checkpoint."""
 
     @property
     def waited_s(self) -> float:
@@ -39,7 +47,7 @@ class Task(Protocol):
     def validate(self) -> Validation | None:
         """A collective."""
 
-    def examples(self, step: int) -> list[str]:
+    def examples(self, step: int) -> list[Example]:
         """Generated texts, on rank 0 at least. A collective."""
 
     def close(self) -> None: ...

@@ -22,6 +22,8 @@ from mdlm_megatron.parallel.signals import STOP_SIGNALS, StopRequest
 from mdlm_megatron.parallel.watchdog import heartbeat
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.training.fp8 import held_scales, restore_scales
+from mdlm_megatron.training.grpo.prompts import Prompts
+from mdlm_megatron.training.grpo.task import Grpo
 from mdlm_megatron.training.guard import Guard
 from mdlm_megatron.training.meter import Meter
 from mdlm_megatron.training.optimizer import Optimizer
@@ -61,7 +63,8 @@ class Trainer:
             self.optimizer.resume(run.resume.path, self.guard.updates.applied)
         elif run.init_from:
             self.optimizer.load_weights(run.init_from.load)
-        self.task: Task = Pretraining(run, Pipeline(world, self.optimizer.wrapped, run.kernels))
+        data, pipeline = run.data, Pipeline(world, self.optimizer.wrapped, run.kernels)
+        self.task: Task = Grpo(run, data, pipeline) if isinstance(data, Prompts) else Pretraining(run, data, pipeline)
         self.saver = Saver(world, Path(config.run.dir), config.checkpoint, permit)
         self.report = Report(run, speaks=world.rank == 0)
 
@@ -70,6 +73,8 @@ class Trainer:
         try:
             if self.run.kernels.fp8:
                 self._start_fp8()
+            if self.task.validates_start and not self.run.done_steps:
+                self._validate(0)
             reached = self._loop()
             self.saver.close()
         except BaseException:
@@ -139,19 +144,20 @@ class Trainer:
         meter.count_step()
         if not (logged or skipped):
             return None
-        loss, measured = sum(losses) / len(losses), meter.read()
+        loss, figures, measured = sum(losses) / len(losses), self.task.figures(sums), meter.read()
         self.report.figures(
             step,
             loss=loss,
             grad_norm=sum(norms) / len(norms),
             lr=lr,
-            **self.task.figures(sums),
+            **figures,
             **measured,
             skipped_updates=guard.updates.non_finite + guard.updates.spikes,
             **({"skipped": skipped} if skipped else {}),
         )
         mfu = f", MFU {measured['mfu']:.1%}" if "mfu" in measured else ""
-        return f"loss {loss:.3f}, {measured['tokens_per_s']:,.0f} tokens/s{mfu}"
+        headline = f"reward {figures['reward']:.3f}" if "reward" in figures else f"loss {loss:.3f}"
+        return f"{headline}, {measured['tokens_per_s']:,.0f} tokens/s{mfu}"
 
     def _agree(self, sums: Tensor) -> list[float]:
         """One all-reduce: the sums over the replicas, and whether any rank has had a signal or a failed save."""
@@ -182,6 +188,7 @@ class Trainer:
             )
 
     def _validate(self, step: int) -> None:
+        self.optimizer.gather_weights()
         if found := self.task.validate():
             if not all(value is None or math.isfinite(value) for value in found.figures.values()):
                 raise self._diverged(step, "validation was not finite")
@@ -201,7 +208,9 @@ class Trainer:
             step=step, config=self.config, data_digest=run.data.digest, data_origin=run.origin, updates=updates
         )
         self.saver.save(
-            info, [*self.optimizer.state(), *held_scales(self.world, self.chunks)], run.data.tokenizer_owner
+            info,
+            [*self.optimizer.state(), *held_scales(self.world, self.chunks), *self.task.held],
+            run.data.tokenizer_owner,
         )
         heartbeat()
 

@@ -92,8 +92,9 @@ def _serve() -> None:
         if "exit_status" in record:
             status = record["exit_status"]
             break
-        if texts := record.get("samples"):
-            record["samples"] = wandb.Table(columns=["step", "text"], data=[[record["step"], text] for text in texts])
+        if samples := record.get("samples"):
+            rows = [[record["step"], *sample.values()] for sample in samples]
+            record["samples"] = wandb.Table(columns=["step", *samples[0]], data=rows)
         run.log({key: value for key, value in record.items() if value is not None})
     run.finish(exit_code=status)
 

@@ -1,0 +1,1 @@
+"""GRPO on the exact likelihoods of any-order trajectories."""

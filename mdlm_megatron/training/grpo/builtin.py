@@ -1,0 +1,99 @@
+"""The built-in rewards. Each is 1 for a correct completion and else 0, whatever the completion holds."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+from mdlm_megatron.data.records import find_field
+
+_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|[-+]?\.\d+", re.ASCII)
+_ARITHMETIC = re.compile(r"[0-9+\-*/() ]{1,256}")
+_OPERATIONS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+_SUDOKU_UNITS = [
+    *(range(4 * row, 4 * row + 4) for row in range(4)),
+    *(range(column, 16, 4) for column in range(4)),
+    *((corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)),
+]
+
+
+def final_answer(text: str) -> str:
+    """What is in the last `<answer>` tags, else in the last `\\boxed{}`, else after the last `####`, else all."""
+    if "<answer>" in text:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    if "\\boxed{" in text:
+        inside, depth = text.rpartition("\\boxed{")[2], 1
+        for end, character in enumerate(inside):
+            depth += (character == "{") - (character == "}")
+            if not depth:
+                return inside[:end].strip()
+    return text.rpartition("####")[2].strip().partition("\n")[0].strip() if "####" in text else text.strip()
+
+
+def exact_match(prompt: str, completion: str, record: Mapping[str, Any]) -> float:
+    """The final answers of the completion and of the field `answer` are one text, or one number."""
+    wanted = _field(record, "answer")
+    if isinstance(wanted, bool) or not isinstance(wanted, str | int | float) or not final_answer(str(wanted)):
+        raise ValueError(f"the field 'answer' holds {wanted!r}, not a text or a number")
+    text = format(wanted, ".15f") if isinstance(wanted, float) else str(wanted)
+    return float(_canonical(final_answer(completion)) == _canonical(final_answer(text)))
+
+
+def _canonical(answer: str) -> str | Fraction:
+    bare = answer.removeprefix("$").removesuffix(".")
+    return Fraction(bare.replace(",", "")) if len(bare) < 100 and _NUMBER.fullmatch(bare) else " ".join(answer.split())
+
+
+def sudoku(prompt: str, completion: str, record: Mapping[str, Any]) -> float:
+    """A 4x4 grid that keeps the clues and the rules. The puzzle is the field `puzzle`, else the prompt."""
+    key = find_field(record, "puzzle")
+    puzzle, grid = ("".join(text.split()) for text in (str(record[key]) if key else prompt, final_answer(completion)))
+    if not re.fullmatch("[0-4]{16}", puzzle):
+        raise ValueError(f"the puzzle {puzzle[:40]!r} is not 16 digits, with 0 for a blank")
+    keeps_clues = len(grid) == 16 and all(clue in ("0", cell) for clue, cell in zip(puzzle, grid, strict=True))
+    return float(keeps_clues and all({grid[at] for at in unit} == set("1234") for unit in _SUDOKU_UNITS))
+
+
+def countdown(prompt: str, completion: str, record: Mapping[str, Any]) -> float:
+    """An expression of + - * / that uses each of `numbers` once and equals `target`. `= target` may follow it."""
+    listed, wanted = _field(record, "numbers", "nums"), _field(record, "target")
+    items = re.split(r"[\s,;]+", listed.strip("[]() ")) if isinstance(listed, str) else listed  # a table's cell
+    numbers, target = sorted(Fraction(str(item)) for item in items), Fraction(str(wanted))
+    spelled = " ".join(final_answer(completion).split())
+    for sign, plain in {"\\times": "*", "\\div": "/", "\u00d7": "*", "\u00f7": "/"}.items():
+        spelled = spelled.replace(sign, plain)
+    expression, equals, claimed = spelled.partition("=")
+    if not _ARITHMETIC.fullmatch(expression) or (equals and _canonical(claimed.strip()) != target):
+        return 0.0
+    used: list[Fraction] = []
+    try:
+        value = _value(ast.parse(expression.strip(), mode="eval").body, used)
+    except (SyntaxError, ValueError, ZeroDivisionError, MemoryError):
+        return 0.0
+    return float(value == target and sorted(used) == numbers)
+
+
+def _value(node: ast.expr, used: list[Fraction]) -> Fraction:
+    if isinstance(node, ast.Constant):
+        used.append(Fraction(str(node.value)))
+        return used[-1]
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATIONS:
+        return _OPERATIONS[type(node.op)](_value(node.left, used), _value(node.right, used))
+    raise ValueError("not one of the four operations")
+
+
+def _field(record: Mapping[str, Any], *names: str) -> Any:
+    for name in names:
+        if key := find_field(record, name):
+            return record[key]
+    raise ValueError(f"there is no field {names[0]!r} (fields: {', '.join(map(repr, record))})")
+
+
+BUILT_IN = {function.__name__: function for function in (exact_match, sudoku, countdown)}

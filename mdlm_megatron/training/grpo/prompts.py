@@ -1,0 +1,120 @@
+"""The data of a GRPO run: prompts, read and checked before any rank starts."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mdlm_megatron.checkpoint.source import ModelSource
+from mdlm_megatron.config.schema import Config
+from mdlm_megatron.data.chat_prompts import with_template
+from mdlm_megatron.data.digest import digest_of
+from mdlm_megatron.data.inputs import find_files, holds_records
+from mdlm_megatron.data.origin import DataOrigin
+from mdlm_megatron.data.records import checked_text, find_field, no_field, read_records
+from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo, load_tokenizer
+from mdlm_megatron.data.tokenizer_files import TokenizerFiles
+from mdlm_megatron.errors import UserError
+from mdlm_megatron.inference.requests import Reader
+from mdlm_megatron.textfile import read_lines
+from mdlm_megatron.training.grpo.rewards import Problem, Rewards
+from mdlm_megatron.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """`stop` are the tokens that end a rollout. The tokenizer is in memory, since its checkpoint may be deleted."""
+
+    config: Config
+    train: list[Problem]
+    val: list[Problem]
+    stop: tuple[int, ...]
+    tokenizer: TokenizerFiles
+    digest: str
+    skipped: Counter[str]
+
+    @classmethod
+    def find(cls, config: Config, model: ModelSource) -> Self:
+        data, folder, skipped = config.data, model.tokenizer_owner / FOLDER, Counter[str]()
+        train, stop = _read(Path(data.path), config, model, skipped)
+        val = _read(Path(data.val_path), config, model, skipped)[0] if data.val_path else []
+        if data.val_fraction:
+            # By the prompt's text, so that its repeats fall on one side.
+            held = [int(digest_of(problem.text), 16) < data.val_fraction * 16**32 for problem in train]
+            train, val = ([p for p, out in zip(train, held, strict=True) if out == side] for side in (False, True))
+            if not val:
+                raise UserError(f"data.val_fraction={data.val_fraction} holds none of the prompts out; raise it")
+        parts = (
+            part for p in train for part in (p.tokens.tobytes(), json.dumps(p.record, sort_keys=True, default=str))
+        )
+        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+        tokenizer = TokenizerFiles(TokenizerInfo.read(folder), files=files)
+        return cls(config, train, val, (model.vocabulary.eos_id, *stop), tokenizer, digest_of(*parts), skipped)
+
+    @property
+    def seq_len(self) -> int:
+        return self.config.data.seq_len or 0
+
+    @property
+    def tokenizer_owner(self) -> Path:
+        return self.tokenizer.owner(self.config.data.cache_dir)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.tokenizer.info.vocabulary
+
+    def lines(self, samples: int) -> list[str]:
+        lines = [f"{self.config.data.path}: {len(self.train):,} prompts, {samples / len(self.train):.2f} epochs"]
+        lines += [f"skipped: {count:,} {what}" for what, count in self.skipped.items()]
+        trained = {problem.text for problem in self.train}
+        if shared := sum(problem.text in trained for problem in self.val):
+            lines.append(f"warning: {shared:,} of the {len(self.val):,} held-out prompts are trained on too")
+        return lines
+
+    def check_size(self, global_batch: int) -> None:
+        if len(self.train) < global_batch:
+            raise UserError(
+                f"data.path={self.config.data.path} has {len(self.train)} prompt(s) to train on, too few for "
+                f"train.global_batch={global_batch}; use a smaller batch, or more prompts"
+            )
+
+    def origin(self) -> DataOrigin:
+        return DataOrigin.single(self.digest)
+
+    def branched(self, saved: DataOrigin, step: int, skip_steps: int, global_batch: int) -> DataOrigin:
+        return saved.branched(self.origin().shares, step, skip_steps)
+
+    def branch_lines(self, saved: DataOrigin) -> list[str]:
+        return ["the prompts are other ones, and start at their beginning"]
+
+
+def _read(given: Path, config: Config, model: ModelSource, skipped: Counter[str]) -> tuple[list[Problem], list[int]]:
+    grpo, owner, limit = config.grpo, model.tokenizer_owner, config.data.seq_len or 0
+    reader, rewards = Reader(load_tokenizer(owner), limit), Rewards(grpo)
+    found, asked = [], []
+    for path in find_files([given], skipped):
+        lines = ((f"{path}, line {n}", {grpo.prompt_key: line.removesuffix("\n")}) for n, line in read_lines(path))
+        for place, record in read_records(path) if holds_records(path) else lines:
+            text, listed, tools = (find_field(record, name) for name in (grpo.prompt_key, "messages", "tools"))
+            if not (text or listed):
+                raise no_field(record, place, f"{grpo.prompt_key!r} or 'messages'; name it with grpo.prompt_key")
+            value = record[text] if text and record[text] is not None else record.get(listed)
+            if isinstance(value, list):
+                asked.append((place, {"messages": value, "tools": record.get(tools)}))
+            elif value is not None and checked_text(value, text or listed, place).strip():
+                asked.append((place, {"prompt": value}))
+            else:
+                skipped["empty prompts"] += 1
+                continue
+            found.append((place, value, record))
+    if not found:
+        raise UserError(f"{given} holds no prompts")
+    templated, stop = with_template(asked, grpo.chat, reader.tokenizer, owner, limit)
+    problems = []
+    for (place, value, record), (_, prompt) in zip(found, templated, strict=True):
+        tokens = reader.prompt(prompt, 0, place, grpo.length, infilling=True).tokens
+        text = value if isinstance(value, str) else reader.tokenizer.decode(tokens.tolist())
+        problems.append(Problem(place, text, tokens, record))
+        rewards.check(problems[-1])
+    return problems, stop
