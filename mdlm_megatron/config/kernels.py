@@ -128,7 +128,7 @@ def _no_fp8_attention(config: Config, platform: Platform, seq_len: int) -> str:
             config.objective.name not in ("mdlm", "causal"),
             f"objective.name={config.objective.name} needs FlexAttention",
         ),
-        (config.data.per_document, "data.per_document=true needs FlexAttention; set it to false"),
+        (config.data.per_document, "data.per_document=true needs FlexAttention, as fine-tuning examples do"),
         (arch < _H100 or arch == (12, 0), f"the {platform.gpu} has no such kernel"),
         (recipe == "blockwise", "fp8.recipe=blockwise has no such kernel; use fp8.recipe=delayed"),
         (

@@ -25,9 +25,16 @@ _NOT_SELECTED = -1
 
 
 def decode(
-    pipeline: Pipeline, canvas: Canvas, view: View, watch: Callable[[Canvas], None] | None = None
+    pipeline: Pipeline,
+    canvas: Canvas,
+    view: View,
+    watch: Callable[[Canvas], None] | None = None,
+    tempered: bool = False,
 ) -> list[Trajectory]:
-    """A collective over one replica's TP and PP ranks. Replicas don't talk, so they may finish at any step."""
+    """A collective over one replica's TP and PP ranks. Replicas don't talk, so they may finish at any step.
+
+    The log-probabilities are the model's at temperature 1, or if `tempered` those of the policy that drew the tokens.
+    """
     options = canvas.options
     schedule = None if options.order in CONFIDENCE_RULES else Schedule(canvas)
     cache = KVCache(view.slots) if view.slots else None
@@ -35,7 +42,9 @@ def decode(
     while canvas.open.any():
         asked = schedule.select(canvas.candidates()) if schedule else canvas.candidates()
         samples, positions = np.nonzero(asked)
-        readout = partial(_select_and_draw, samples=samples, uniforms=uniforms[asked], options=options)
+        readout = partial(
+            _select_and_draw, samples=samples, uniforms=uniforms[asked], options=options, tempered=tempered
+        )
         results = pipeline.read([pipeline.fit(view.batch(asked))], readout, cache)
         tokens, logprobs = pipeline.from_last_stage(results, (2, len(samples))).numpy()
         if not np.isfinite(logprobs).all():
@@ -47,12 +56,14 @@ def decode(
     return [canvas.result(sample) for sample in range(len(canvas.tokens))]
 
 
-def _select_and_draw(rows: Rows, samples: np.ndarray, uniforms: np.ndarray, options: Decoding) -> Tensor:
+def _select_and_draw(
+    rows: Rows, samples: np.ndarray, uniforms: np.ndarray, options: Decoding, tempered: bool
+) -> Tensor:
     """[2, n] float64: each row's token, if it was selected, and that token's log-probability."""
     device, chosen = rows.hidden.device, np.arange(len(samples))
     if options.order in CONFIDENCE_RULES:
         chosen = chosen[select_confident(samples, measure(rows, options), options)]
     index = torch.from_numpy(chosen).to(device)
     result = torch.full((2, len(samples)), _NOT_SELECTED, dtype=torch.float64, device=device)
-    result[:, index] = draw(rows, rows.hidden[index], torch.from_numpy(uniforms[chosen]).to(device), options)
+    result[:, index] = draw(rows, rows.hidden[index], torch.from_numpy(uniforms[chosen]).to(device), options, tempered)
     return result

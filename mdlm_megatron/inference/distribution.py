@@ -61,13 +61,18 @@ def judge(rows: Rows, targets: Tensor) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-def draw(rows: Rows, hidden: Tensor, uniforms: Tensor, options: Decoding) -> Tensor:
-    """hidden [n, h] and float64 uniforms [n] -> [2, n] float64: tokens, and their logprobs at temperature 1."""
+def draw(rows: Rows, hidden: Tensor, uniforms: Tensor, options: Decoding, tempered: bool = False) -> Tensor:
+    """hidden [n, h] and float64 uniforms [n] -> [2, n] float64: tokens, and their logprobs.
+
+    Those are at temperature 1, or if `tempered` at that of `options`, which must then be above 0.
+    """
     parts = chunks(len(hidden), max(rows.chunk // 4, 1))  # each logit has a float64 twin here
-    return torch.cat([_draw(_logits(rows, hidden[part]), rows.shard, uniforms[part], options) for part in parts], dim=1)
+    return torch.cat(
+        [_draw(_logits(rows, hidden[part]), rows.shard, uniforms[part], options, tempered) for part in parts], dim=1
+    )
 
 
-def _draw(logits: Tensor, shard: VocabShard, uniforms: Tensor, options: Decoding) -> Tensor:
+def _draw(logits: Tensor, shard: VocabShard, uniforms: Tensor, options: Decoding, tempered: bool) -> Tensor:
     """The inverse CDF, in float64: float32 can't reach the tail, which lowers the temperature (arXiv:2409.02908)."""
     logits = logits.contiguous()
     shifted = logits.sub_(shard.gather(logits.amax(1)).amax(0)[:, None])
@@ -77,6 +82,7 @@ def _draw(logits: Tensor, shard: VocabShard, uniforms: Tensor, options: Decoding
         weights, uniforms = (shifted == 0).double(), torch.zeros_like(uniforms)
     elif options.temperature != 1:
         weights = shard.exclude_(shifted.double().div_(options.temperature)).exp_()
+        mass = weights.sum(1) if tempered else mass
     if options.top_k:
         weights *= _largest(weights, shard, torch.ones_like(weights), options.top_k)
     if options.top_p and options.top_p < 1:
@@ -94,7 +100,7 @@ def _draw(logits: Tensor, shard: VocabShard, uniforms: Tensor, options: Decoding
         torch.stack([(column[:, 0] + shard.start).double(), shifted.gather(1, column)[:, 0].double(), mass])
     )
     token, logit = found[:, :2].gather(0, owner.clamp(max=len(found) - 1).expand(1, 2, -1))[0]
-    return torch.stack([token, logit - found[:, 2].sum(0).log()])
+    return torch.stack([token, logit / (options.temperature if tempered else 1) - found[:, 2].sum(0).log()])
 
 
 def _just_below(values: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ class Optimizer:
 
     @torch.no_grad()
     def gather_weights(self) -> None:
-        """Under overlap the next forward pass does this, and would wait for ever for a replica that has none to make."""
+        """Under overlap the next forward pass does this, and would wait for ever for a replica that makes none."""
         for chunk in self.wrapped:
             chunk.start_param_sync(force_sync=True)
 
