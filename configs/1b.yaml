@@ -27,7 +27,9 @@ optimizer:
 cluster:
   nodes: 4
 checkpoint:
-  every: 2000
+  every: 500
+  keep_last: 3
+  keep_every: 10_000
 eval:
   every: 1000
   samples: 4096

@@ -1,5 +1,6 @@
 """Failures that are reported as a message, with no traceback."""
 
+import errno
 import math
 from collections.abc import Iterable
 
@@ -20,6 +21,12 @@ class Stopped(Exception):
 
 class RunError(RuntimeError):
     """A valid job that could not go on: a rank died, or the loss is no longer finite."""
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the same command may succeed later, as after a shared file system's outage."""
+    passing = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOSPC, errno.EDQUOT, errno.ESHUTDOWN, errno.ENOTCONN)
+    return isinstance(error, RunError) or (isinstance(error, OSError) and error.errno in passing)
 
 
 def one_of(values: Iterable[object]) -> str:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from mdlm_megatron.errors import NewerFormat, UserError
+from mdlm_megatron.errors import NewerFormat, RunError, UserError, may_pass
 
 
 class Stored(BaseModel):
@@ -28,7 +28,7 @@ class Stored(BaseModel):
             fields = json.loads(path.read_bytes())
             newer = fields["format_version"] > cls.VERSION
         except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from None
+            raise (RunError if may_pass(error) else UserError)(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: {error!r}") from None
         if newer:

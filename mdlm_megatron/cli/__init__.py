@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
-from mdlm_megatron.errors import RunError, Stopped, UserError
+from mdlm_megatron.errors import RunError, Stopped, UserError, may_pass
 from mdlm_megatron.parallel.job import is_lead
 
 _ORDER = (
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop.STATUS
     except (UserError, RunError, OSError) as error:
         print(f"mdlm: {error}", file=sys.stderr)
-        return _fail(1 if isinstance(error, RunError) else 2)
+        return _fail(1 if may_pass(error) else 2)
     except KeyboardInterrupt:
         print("mdlm: interrupted", file=sys.stderr)
         return 130

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, Self
 
-from mdlm_megatron.errors import RunError, UserError
+from mdlm_megatron.errors import RunError, UserError, may_pass
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
@@ -154,7 +154,7 @@ def _as_known(error: BaseException, rank: int) -> UserError | RunError:
     if isinstance(error, UserError | RunError):
         return error
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return UserError(f"rank {rank}: {error}")
+        return (RunError if may_pass(error) else UserError)(f"rank {rank}: {error}")
     if _out_of_memory(error):
         return RunError(
             f"rank {rank} ran out of memory; lower train.micro_batch or --batch-size, set train.recompute=full, or "
