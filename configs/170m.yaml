@@ -25,6 +25,7 @@ cluster:
   nodes: 1
 checkpoint:
   every: 5000
+  keep_last: 3
 eval:
   every: 1000
   samples: 4096

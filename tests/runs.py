@@ -41,7 +41,9 @@ def curves(run_dir):
 def assert_same_curves(run_dir, expected_dir, rel=1e-4):
     for key, expected in curves(expected_dir).items():
         assert expected
-        assert curves(run_dir)[key] == [(step, pytest.approx(value, rel=rel)) for step, value in expected], key
+        assert curves(run_dir)[key] == [(step, value and pytest.approx(value, rel=rel)) for step, value in expected], (
+            key
+        )
 
 
 def rewound(run_dir, copy, step):

@@ -60,7 +60,7 @@ def step_folders(run_dir: Path) -> dict[int, Path]:
 
 
 def damage(folder: Path, share: slice = slice(0)) -> str:
-    """Empty for a whole checkpoint. Checks the size of every file, and the content of `share` of them."""
+    """Empty for a whole checkpoint. Reads `share` of its files, and the small ones that describe it."""
     listed = (folder / Checksums.FILE).exists()
     try:
         if not CheckpointInfo.read(folder).has_checksums and not listed:
@@ -76,8 +76,9 @@ def damage(folder: Path, share: slice = slice(0)) -> str:
         return str(error)
     names = sorted(checksums.files)
     # Thousands of ranks must not each ask a shared file system about thousands of files.
-    sized = names[share] if share.step else names
-    return checksums.damage(folder, sized, read=False) or checksums.damage(folder, [CheckpointInfo.FILE, *names[share]])
+    sized = [] if share.step or outer_member() else names
+    described = [CheckpointInfo.FILE, *(name for name in names if name.startswith(f"{FOLDER}/"))]
+    return checksums.damage(folder, sized, read=False) or checksums.damage(folder, [*described, *names[share]])
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, path: Path, setting: str = "", verify: bool = True) -> Self:
-        """`path` is one checkpoint, or a run directory. Without `verify`, only the sizes of its files are checked."""
+        """`path` is one checkpoint, or a run directory. Without `verify`, its tensors are not read."""
         member = outer_member() if verify else None
         if member:
             # Each rank reads a share of the files. They can't agree on another checkpoint before they connect.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import Metadata
 
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import RunError, UserError, may_pass
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -48,7 +48,7 @@ def read_index(folder: Path) -> Metadata:
         with path.open("rb") as file:
             index = _IndexUnpickler(file).load()
     except Exception as error:  # a broken pickle can raise anything
-        raise UserError(f"cannot read {path}: {error}") from None
+        raise (RunError if may_pass(error) else UserError)(f"cannot read {path}: {error}") from None
     if not isinstance(index, Metadata):
         raise UserError(f"{path} is not a checkpoint's index")
     return index

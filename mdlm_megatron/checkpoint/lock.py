@@ -97,7 +97,7 @@ class RunLock:
             "job": os.environ.get("SLURM_JOB_ID"),
             "token": uuid.uuid4().hex,
         }
-        self._released = threading.Event()
+        self._released, self._lost = threading.Event(), False
 
     def __enter__(self) -> Self:
         self._run_dir.mkdir(parents=True, exist_ok=True)
@@ -121,13 +121,18 @@ class RunLock:
             self._path.unlink()
         os.close(self._descriptor)
 
-    def check(self) -> None:
-        """A job that was suspended may wake to find that another has taken over."""
-        if self._taken():
+    def check(self, look: bool = True) -> None:
+        """A job that was suspended may wake to find another in its place. Without `look`, as of the last beat."""
+        if self._lost or (look and self._taken()):
             raise RunError(f"another job has taken over run.dir={self._run_dir}; this one stops, and saves nothing")
 
     def _taken(self) -> bool:
-        return _read(self._path).get("token", self._record["token"]) != self._record["token"]
+        try:
+            return bool(json.loads(self._path.read_bytes())["token"] != self._record["token"])
+        except FileNotFoundError:  # the other job has come and gone
+            return True
+        except (OSError, ValueError):  # a shared file system's hiccup
+            return False
 
     def _write(self, beat: int) -> None:
         os.pwrite(self._descriptor, json.dumps(self._record | {"beat": beat}).encode().ljust(_RECORD_BYTES), 0)
@@ -136,7 +141,8 @@ class RunLock:
     def _beat(self) -> None:
         beat = 0
         while not self._released.wait(BEAT_SECONDS):
-            with contextlib.suppress(OSError):  # a shared file system's hiccup
-                if self._taken():
-                    return
+            if self._taken():
+                self._lost = True
+                return
+            with contextlib.suppress(OSError):
                 self._write(beat := beat + 1)

@@ -1,6 +1,6 @@
 """Saves while training goes on: the state is copied to the host, and a thread writes the copy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mdlm_megatron.checkpoint.folder import CheckpointInfo, step_folder
+from mdlm_megatron.checkpoint.lock import RunLock
 from mdlm_megatron.checkpoint.retention import prune
 from mdlm_megatron.checkpoint.save import save_checkpoint
 from mdlm_megatron.checkpoint.tensors import Held
@@ -20,17 +21,17 @@ from mdlm_megatron.parallel.world import World
 
 
 class Saver:
-    """One save at a time. Building it, `save` and `close` are collectives. `permit` may raise to stop a change."""
+    """One save at a time. Building it, `save` and `close` are collectives. Rank 0 has the `lock`."""
 
     def __init__(
         self,
         world: World,
         run_dir: Path,
         config: CheckpointConfig,
-        permit: Callable[[], None] = lambda: None,
+        lock: RunLock | None = None,
     ) -> None:
         self._world, self._run_dir, self._config = world, run_dir, config
-        self._permit = permit
+        self._lock = lock
         # A group of its own, since the thread's collectives would interleave with training's in any order.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(minutes=world.layout.timeout_minutes))
         self._thread = ThreadPoolExecutor(1, "saver", initializer=world.use_device)
@@ -43,15 +44,17 @@ class Saver:
         """Ranks learn of it at different steps, so they agree on it before they `wait`."""
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
-    def save(self, info: CheckpointInfo, held: Iterable[Held], tokenizer_owner: Path) -> None:
+    def save(self, info: CheckpointInfo, held: Iterable[Held], tokenizer_owner: Path) -> Future[None]:
         self.wait()
-        self._permit()
+        if self._lock:
+            self._lock.check()
         held = self._on_host(list(held)) if self._config.background else list(held)
         folder = step_folder(self._run_dir, info.step)
         self._saving = self._thread.submit(save_checkpoint, folder, info, held, tokenizer_owner, self._group)
         self._unproven = True
         if not self._config.background:
             self.wait()
+        return self._saving
 
     def confirm(self) -> None:
         """Says that the state last saved has given finite numbers. Only then may older checkpoints go."""
@@ -72,7 +75,8 @@ class Saver:
         if saving.exception():
             return
         try:
-            self._permit()
+            if self._lock:
+                self._lock.check()
             prune(self._run_dir, self._config)
         except Exception as error:  # no reason to stop training
             say(f"warning: old checkpoints were not removed: {error}")

@@ -7,6 +7,7 @@ writes the slice that it owns under the name and shape of the whole tensor, whic
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint import CheckpointException
 
 from mdlm_megatron.checkpoint.index import saved_shapes as saved_shapes
-from mdlm_megatron.errors import RunError, UserError
+from mdlm_megatron.errors import RunError, UserError, may_pass
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.weights import Piece, pieces
 
@@ -60,17 +61,34 @@ def _sharded(held: Iterable[Held]) -> dict[str, ShardedTensor]:
     return {str(index): box for index, box in enumerate(boxes)}
 
 
+def _unviewed(box: Tensor) -> Tensor:
+    """The same memory as a storage of its own. Torch's writer would copy a view, and keep the copy to the end."""
+    return box if box.is_cuda else torch.from_numpy(box.view(torch.uint8).numpy()).view(box.dtype)
+
+
+class _Writer(checkpoint.FileSystemWriter):
+    def write_data(self, *arguments: Any, **named: Any) -> Any:
+        try:
+            return super().write_data(*arguments, **named)
+        except RuntimeError as error:
+            # The archive writer hides a failed write, such as a full disk's, behind an error of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
 def save_tensors(held: Iterable[Held], folder: Path, group: dist.ProcessGroup | None = None) -> None:
     """A collective. Torch refuses boxes that overlap or leave a gap.
 
     These are the steps of Megatron's own `save`, which can't be given a group.
     """
-    by_name, _, _ = _replace_state_dict_keys_with_sharded_keys(_sharded(held), keep_only_main_replica=True)
+    boxes = _sharded(held)
+    for box in boxes.values():
+        box.data = _unviewed(box.data)
+    by_name, _, _ = _replace_state_dict_keys_with_sharded_keys(boxes, keep_only_main_replica=True)
     try:
         checkpoint.save(
             mcore_to_pyt_state_dict(by_name),
             # Copying ahead would put the writer's work on training's CUDA stream.
-            storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            storage_writer=_Writer(folder, per_thread_copy_ahead=0),
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
         )
@@ -89,12 +107,11 @@ def load_tensors(held: Iterable[Held], folder: Path) -> None:
         # Not `dist_checkpointing.load`, which also unpickles a state that we leave empty.
         TorchDistLoadShardedStrategy().load(_sharded(held), folder)
     except CheckpointException as error:
+        if any(may_pass(cause) or "CUDA" in str(cause) for cause, _ in error.failures.values()):
+            raise RunError(f"cannot read the checkpoint {folder}: {_cause(error)}") from None
         raise UserError(f"the checkpoint {folder} is damaged: {_cause(error)}") from None
 
 
 def _cause(error: CheckpointException) -> str:
     rank, (cause, _) = next(iter(error.failures.items()))
-    # Torch's archive writer hides a failed write, such as a full disk's, behind an error of its own.
-    while not isinstance(cause, OSError) and cause.__context__:
-        cause = cause.__context__
     return f"rank {rank}: {type(cause).__name__}: {cause}".splitlines()[0]

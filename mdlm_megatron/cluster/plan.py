@@ -25,6 +25,8 @@ def plan(config: Config, gpus: int | None = None, utilisation: float = 0.45, mem
     gpus = config.cluster.nodes * config.cluster.gpus_per_node if gpus is None else gpus
     if gpus < 1 or not 0 < utilisation <= 1 or not memory_gb > 0:
         raise UserError("--gpus and --memory must be positive, and --utilisation above 0 and at most 1")
+    if config.grpo.rewards:
+        raise UserError("`mdlm plan` does not estimate GRPO, whose time depends on its rollouts")
     if config.model.init_from:
         source = find_architecture(config.model.init_from, "model.init_from=")
         config = config.replace(model=config.model.replace(**dict(source.explicit())))

@@ -10,6 +10,7 @@ from mdlm_megatron.errors import UserError
 
 # With another value of these, the steps to come would not continue the steps that were taken.
 _DEFINING = ("model.", "objective.", "run.seed", "data.seq_len", "data.per_document", "train.global_batch")
+_REMEDIES = ("optimizer.", "train.steps", "train.precision", "fp8.", "grpo.", "sample.", "data.short_share")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ def find_start(config: Config, data_digest: str, newest: Checkpoint | None) -> S
     if not run.branch_from or (newest and _is_same_branch(config, data_digest, newest)):
         return Start(newest)
     source = Checkpoint.find(Path(run.branch_from), "run.branch_from=", verify=False)
+    newest_step = newest.info.step if newest else 0  # those after it are damaged
     kept = source.info.step if is_inside(source.path, run_dir) else -1
-    later = [folder.name for step, folder in step_folders(run_dir).items() if step > kept]
+    later = [folder.name for step, folder in step_folders(run_dir).items() if kept < step <= newest_step]
     if later and not run.roll_back:
         raise UserError(
             f"run.dir={run_dir} has checkpoints up to {later[0]}, which do not continue run.branch_from="
@@ -59,9 +61,8 @@ def _is_same_branch(config: Config, data_digest: str, newest: Checkpoint) -> boo
     if Path(run.branch_from).resolve() != Path(saved.run.branch_from).resolve():
         return False
     # Rolling back to one checkpoint a second time, say with a lower rate, is another attempt.
-    attempt = (config.optimizer, config.train.steps, data_digest)
-    again = run.roll_back and attempt != (saved.optimizer, saved.train.steps, newest.info.data_digest)
-    return not again
+    changed = any(key.startswith(_REMEDIES) and now != "auto" for key, (now, _) in differences(config, saved).items())
+    return not (run.roll_back and (changed or data_digest != newest.info.data_digest))
 
 
 def check_continues(config: Config, data_digest: str, start: Start) -> None:

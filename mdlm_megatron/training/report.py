@@ -30,7 +30,8 @@ class Report:
         if not speaks:
             return
         (self._dir / DIVERGED).unlink(missing_ok=True)
-        write_atomically(self._dir / "config.yaml", dump_config(run.config))
+        self._config, self._branching = run.config, run.branching
+        self._write_config()
         self._metrics = MetricsFile(self._dir, run.done_steps or -1)
         self._samples = MetricsFile(self._dir, run.done_steps, "samples.jsonl")
         self._history = MetricsFile(self._dir, name="history.jsonl")
@@ -73,6 +74,17 @@ class Report:
     def before_checkpoint(self) -> None:
         if self._speaks:
             self._metrics.sync()
+
+    def after_checkpoint(self) -> None:
+        if self._speaks and self._branching:
+            self._branching = False
+            self._write_config()
+
+    def _write_config(self) -> None:
+        """People go on from this file, so it must never repeat a roll-back, nor a skip that has been saved."""
+        done = {} if self._branching else {"branch_from": None, "skip_steps": 0}
+        run = self._config.run.replace(roll_back=False, **done)
+        write_atomically(self._dir / "config.yaml", dump_config(self._config.replace(run=run)))
 
     def diverged(self, step: int, message: str) -> None:
         if self._speaks:

@@ -1,7 +1,6 @@
 """Checks a config, then trains it on as many ranks as it asks for."""
 
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 
 from mdlm_megatron.checkpoint.folder import step_folder
@@ -9,7 +8,7 @@ from mdlm_megatron.checkpoint.lock import RunLock
 from mdlm_megatron.config.layout import world_size
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
-from mdlm_megatron.errors import RunError, Stopped, UserError
+from mdlm_megatron.errors import Stopped, UserError
 from mdlm_megatron.parallel.job import Member
 from mdlm_megatron.parallel.launch import Killed, Ranks
 from mdlm_megatron.parallel.signals import STOP_SIGNALS, stop_requests
@@ -55,11 +54,11 @@ def _train_rank(member: Member, run: Run, signalled: int) -> int:
         request = stack.enter_context(stop_requests())
         request.number = request.number or signalled
         world = stack.enter_context(join(member, config.parallel, run.device))
-        permit: Callable[[], None] = lambda: None  # noqa: E731
-        refusal: UserError | RunError | None = None
+        world.gather(None)  # joining need not wait for the others, whose checks must not find this job's own lock
+        lock = refusal = None
         if world.rank == 0:
             try:
-                permit = stack.enter_context(RunLock(run_dir)).check
+                lock = stack.enter_context(RunLock(run_dir))
             except UserError as error:
                 refusal = error
         if refusal := world.gather(refusal)[0]:
@@ -67,7 +66,7 @@ def _train_rank(member: Member, run: Run, signalled: int) -> int:
         stack.enter_context(Watchdog(run_dir / "stacks", world.rank, world.size, config.parallel.timeout_minutes))
         run = take_over(run, world)
         if run.done_steps < config.train.steps:
-            return Trainer(run, world, request, permit).train()
+            return Trainer(run, world, request, lock).train()
         if world.rank == 0:
             say(f"{run_dir} has finished its {run.done_steps:,} steps; raise train.steps to go on")
         return run.done_steps

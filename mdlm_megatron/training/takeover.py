@@ -8,7 +8,7 @@ import torch.distributed as dist
 from mdlm_megatron.checkpoint.folder import Checkpoint, damage, step_folders
 from mdlm_megatron.checkpoint.retention import set_aside
 from mdlm_megatron.console import say
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.parallel.world import World
 from mdlm_megatron.training.continuity import is_inside
 from mdlm_megatron.training.preflight import Run
@@ -26,6 +26,9 @@ def take_over(run: Run, world: World) -> Run:
 
     newest = Checkpoint.newest(run_dir, check)
     run = run.continuing(newest)
+    # Each rank found it alone, and a live run may have saved in between.
+    if len(sources := set(world.gather((source := run.resume or run.init_from) and source.path.name))) > 1:
+        raise RunError(f"the ranks would start from different checkpoints, {sources}; name one, or start again")
     if run.branching and run.resume and (why := check(run.resume.path)):
         raise UserError(f"run.branch_from={run.resume.path} is damaged: {why}; name an earlier checkpoint")
     dist.barrier()

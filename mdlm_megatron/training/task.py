@@ -12,6 +12,10 @@ Figures = dict[str, float | int | None]
 Example = dict[str, str | float]  # has "text"
 
 
+class NotFinite(Exception):
+    """The run can't go on from these weights. Raised on all ranks together."""
+
+
 @dataclass(frozen=True)
 class Validation:
     figures: Figures

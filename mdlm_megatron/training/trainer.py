@@ -3,7 +3,6 @@
 import contextlib
 import math
 import signal
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mdlm_megatron.checkpoint.folder import CheckpointInfo, Updates
+from mdlm_megatron.checkpoint.lock import RunLock
 from mdlm_megatron.checkpoint.saver import Saver
 from mdlm_megatron.console import Progress
 from mdlm_megatron.errors import RunError
@@ -32,17 +32,16 @@ from mdlm_megatron.training.pretraining import Pretraining
 from mdlm_megatron.training.profiler import traced
 from mdlm_megatron.training.report import Report
 from mdlm_megatron.training.schedule import is_due, learning_rate
-from mdlm_megatron.training.task import Task
+from mdlm_megatron.training.task import NotFinite, Task
 
 
 class Trainer:
-    """One rank's side of a run. `permit` raises if the run directory is no longer this job's."""
+    """One rank's side of a run. Rank 0 holds the run directory's `lock`."""
 
-    def __init__(
-        self, run: Run, world: World, request: StopRequest | None = None, permit: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, run: Run, world: World, request: StopRequest | None = None, lock: RunLock | None = None) -> None:
         self.run, self.world, self.config = run, world, run.config
-        self._request, self._permit, self._stop = request or StopRequest(), permit, ""
+        self._request, self._lock, self._stop = request or StopRequest(), lock, ""
+        self._reached = run.done_steps
         config, train = run.config, run.config.train
         self.chunks = build_chunks(
             world,
@@ -65,7 +64,7 @@ class Trainer:
             self.optimizer.load_weights(run.init_from.load)
         data, pipeline = run.data, Pipeline(world, self.optimizer.wrapped, run.kernels)
         self.task: Task = Grpo(run, data, pipeline) if isinstance(data, Prompts) else Pretraining(run, data, pipeline)
-        self.saver = Saver(world, Path(config.run.dir), config.checkpoint, permit)
+        self.saver = Saver(world, Path(config.run.dir), config.checkpoint, lock)
         self.report = Report(run, speaks=world.rank == 0)
 
     def train(self) -> int:
@@ -73,9 +72,12 @@ class Trainer:
         try:
             if self.run.kernels.fp8:
                 self._start_fp8()
-            if self.task.validates_start and not self.run.done_steps:
-                self._validate(0)
-            reached = self._loop()
+            try:
+                if self.task.validates_start and not self.run.done_steps:
+                    self._validate(0)
+                reached = self._loop()
+            except NotFinite as error:
+                raise self._diverged(str(error)) from None
             self.saver.close()
         except BaseException:
             # With other ranks about, they may be dead, and waiting would only delay the error.
@@ -96,7 +98,7 @@ class Trainer:
         save_due = False
         with Progress("training", last, "step", done=step, shown=self.world.rank == 0) as progress:
             while step < last:
-                step += 1
+                self._reached = step = step + 1
                 profiled = step in config.log.profile_steps
                 with traced(Path(config.run.dir), step, self.world) if profiled else contextlib.nullcontext():
                     progress.advance(status=self._step(step, meter))
@@ -136,7 +138,7 @@ class Trainer:
                     f"step {step}: update skipped, at loss {losses[-1]:.4g} and gradient norm {norms[-1]:.4g}"
                 )
             if guard.diverged:
-                raise self._diverged(step, f"the loss or the gradient was not finite {guard.streak} time(s) in a row")
+                raise NotFinite(f"the loss or the gradient was not finite {guard.streak} time(s) in a row")
         if not guard.streak:
             self.saver.confirm()
         if step == self.run.done_steps + 1 and self.run.kernels.fp8_attention:
@@ -161,7 +163,8 @@ class Trainer:
 
     def _agree(self, sums: Tensor) -> list[float]:
         """One all-reduce: the sums over the replicas, and whether any rank has had a signal or a failed save."""
-        self._permit()
+        if self._lock:
+            self._lock.check(look=False)
         flags = [self.saver.failed, *(self._request.number == number for number in STOP_SIGNALS)]
         sums = sums.to(self.world.device)
         shared = torch.cat([sums.new_tensor(flags), sums if self.world.speaks else torch.zeros_like(sums)])
@@ -191,7 +194,7 @@ class Trainer:
         self.optimizer.gather_weights()
         if found := self.task.validate():
             if not all(value is None or math.isfinite(value) for value in found.figures.values()):
-                raise self._diverged(step, "validation was not finite")
+                raise NotFinite("validation was not finite")
             self.report.figures(step, **found.figures)
             self.report.note(f"step {step}: {found.line}")
 
@@ -207,15 +210,14 @@ class Trainer:
         info = CheckpointInfo(
             step=step, config=self.config, data_digest=run.data.digest, data_origin=run.origin, updates=updates
         )
-        self.saver.save(
-            info,
-            [*self.optimizer.state(), *held_scales(self.world, self.chunks), *self.task.held],
-            run.data.tokenizer_owner,
-        )
+        held = [*self.optimizer.state(), *held_scales(self.world, self.chunks), *self.task.held]
+        saving = self.saver.save(info, held, run.data.tokenizer_owner)
+        saving.add_done_callback(lambda done: done.exception() or self.report.after_checkpoint())
         heartbeat()
 
-    def _diverged(self, step: int, what: str) -> RunError:
+    def _diverged(self, what: str) -> RunError:
         """Every rank gets here together."""
+        step = self._reached
         self.saver.wait()
         message = (
             f"{what} at step {step}; stopped without saving, so earlier checkpoints are whole. Go on from one with "

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from mdlm_megatron.console import say
@@ -19,22 +20,27 @@ from mdlm_megatron.parallel.signals import STOP_SIGNALS
 
 _INIT_SECONDS, _FINISH_SECONDS = 30, 20
 _MOST_WAITING = 100_000
+_START = "MDLM_WANDB_START"
+_ENVIRONMENT = dict(os.environ)  # before wandb adds the address of its service
 
 
 class WandbSink:
     """`start` is the arguments of `wandb.init`."""
 
     def __init__(self, **start: Any) -> None:
+        # Not the working directory, where a folder named wandb would hide the package.
+        paths = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONSAFEPATH": "1"}
+        if inherited := os.environ.get("PYTHONPATH"):
+            paths["PYTHONPATH"] += os.pathsep + inherited
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,  # no terminal, so wandb never asks for a login
             stdout=2,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"},
+            env=os.environ | paths | {_START: json.dumps(start)},
             start_new_session=True,
         )
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._send, args=(self._process.stdin,), daemon=True).start()
-        self.add(**start)
 
     def add(self, **record: Any) -> None:
         if self._lines.qsize() < _MOST_WAITING:
@@ -70,25 +76,26 @@ def _open(start: dict[str, Any]) -> Any:
         "console": "off",
         "quiet": True,
     }
-    if start["mode"] == "online":
-        try:
-            return wandb.init(**start, resume="allow", settings=wandb.Settings(**settings))
-        except Exception as error:
-            say(
-                f"warning: wandb is not online ({str(error).strip()}); training goes on, and wandb records offline. "
-                f"Upload it later with `wandb sync --append` on the folders in {start['dir']}/wandb"
-            )
-    return wandb.init(**start | {"mode": "offline"}, settings=wandb.Settings(**settings))
+    if start["mode"] == "offline":
+        return wandb.init(**start, settings=wandb.Settings(**settings))
+    try:
+        return wandb.init(**start, resume="allow", settings=wandb.Settings(**settings))
+    except Exception as error:
+        say(
+            f"warning: wandb is not online ({str(error).strip()}); training goes on, and wandb records offline. "
+            f"Upload it later with `wandb sync --append` on the offline-run folders in {start['dir']}/wandb"
+        )
+    # Afresh, since wandb's service still holds the run's id. No record has been read yet.
+    os.execve(sys.executable, sys.orig_argv, _ENVIRONMENT | {_START: json.dumps(start | {"mode": "offline"})})
 
 
 def _serve() -> None:
     import wandb
 
-    records, status = _records(), 1
-    run = _open(next(records))
+    run, status = _open(json.loads(os.environ[_START])), 1
     # Against our own step: wandb's can't go back, as a run does when it resumes.
     run.define_metric("*", step_metric="step")
-    for record in records:
+    for record in _records():
         if "exit_status" in record:
             status = record["exit_status"]
             break

@@ -64,5 +64,7 @@ def test_a_dead_nodes_file_lock_does_not_block_and_its_job_can_not_come_back(tmp
         successor = RunLock(tmp_path).__enter__()
         with pytest.raises(RunError, match="another job has taken over"):
             suspended.check()
-    assert json.loads((tmp_path / "lock").read_text())["host"] != "n2"
-    successor.__exit__()
+        assert json.loads((tmp_path / "lock").read_text())["host"] != "n2"
+        successor.__exit__()
+        with pytest.raises(RunError, match="another job has taken over"):
+            suspended.check()

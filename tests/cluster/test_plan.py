@@ -57,7 +57,7 @@ def test_each_recipe_fits_its_nodes(plan, name, precision):
 
 
 def test_every_other_config_plans_on_prepared_data(plan, data):
-    others = {path.stem for path in CONFIGS.glob("*.yaml")} - set(SIZES)
+    others = {path.stem for path in CONFIGS.glob("*.yaml")} - {*SIZES, "sudoku-grpo"}
     assert others >= {"tiny", "tiny-any-order", "smollm2-block"}
     for name in others:
         found = plan(name, "--json", "--gpus", "1", f"data.path={data}", "model.init_from=")

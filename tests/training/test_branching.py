@@ -82,6 +82,10 @@ def test_rolling_back_needs_leave_and_loses_nothing(data, parent, tmp_path, caps
     assert list(step_folders(run)) == [16, 12, 8, 4]
     assert records(run)[8]["lr"] == pytest.approx(first_attempt[8]["lr"] / 10)
 
+    second_attempt = records(run)
+    assert main(["train", str(run / "config.yaml"), "train.steps=17"]) == 0
+    assert records(run)[:16] == second_attempt
+
 
 @pytest.mark.parametrize(
     ("override", "message"),

@@ -115,6 +115,7 @@ def test_a_spike_is_skipped_if_asked_also_after_a_resume(data, tmp_path):
         ("__0_0.distcp", flip),
         ("__0_0.distcp", partial(os.truncate, length=1000)),
         ("checkpoint.json", os.unlink),
+        ("tokenizer/vocabulary.json", flip),
     ],
 )
 def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(data, straight, tmp_path, capsys, name, harm):

@@ -7,7 +7,7 @@ from itertools import batched
 import numpy as np
 
 from mdlm_megatron.data.tokenizer import load_tokenizer
-from mdlm_megatron.errors import UserError
+from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.inference import results
 from mdlm_megatron.inference.canvas import Trajectory
 from mdlm_megatron.inference.options import resolve_decoding
@@ -17,6 +17,7 @@ from mdlm_megatron.parallel.watchdog import heartbeat
 from mdlm_megatron.training.examples import decode_in_training
 from mdlm_megatron.training.grpo.prompts import Prompts
 from mdlm_megatron.training.grpo.rewards import Problem, Rewards
+from mdlm_megatron.training.task import NotFinite
 
 _TOKENS_PER_BATCH = 65_536
 
@@ -49,8 +50,14 @@ class Sampler:
         prompts = [Prompt(name, problem.tokens) for name, problem in problems[own]]
         longest = config.grpo.length + max((len(prompt.tokens) for prompt in prompts), default=0)
         vocabulary, trajectories = self._tokenizer.info.vocabulary, []
-        for part in batched(prompts, config.grpo.rollout_batch or max(_TOKENS_PER_BATCH // longest, 1)):
-            trajectories += decode_in_training(self._pipeline, part, self.options, vocabulary, config, tempered=True)
+        finite = True
+        try:
+            for part in batched(prompts, config.grpo.rollout_batch or max(_TOKENS_PER_BATCH // longest, 1)):
+                trajectories += decode_in_training(self._pipeline, part, self.options, vocabulary, config, True)
+        except RunError:  # on all ranks of this replica, and maybe on no other
+            finite = False
+        if not all(world.gather(finite)):
+            raise NotFinite("the logits of a rollout were not finite")
         completions = [
             results.sample(prompt, trajectory, self.options, self._tokenizer)["completion"]
             for prompt, trajectory in zip(prompts, trajectories, strict=True)

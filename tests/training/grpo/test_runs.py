@@ -94,6 +94,11 @@ def test_the_reward_rises_and_the_checkpoint_is_the_policy(grpo, tmp_path):
     assert statistics.mean(result["completion"].count("e") / 6 for result in sampled) > shares[0] + 0.3
 
 
+def test_divergence_is_told_from_a_crash(grpo, tmp_path):
+    grpo(tmp_path, "optimizer.lr=1e30", status=1)
+    assert "not finite" in (tmp_path / "diverged").read_text()
+
+
 def test_equal_rewards_change_no_weight(grpo, start, tmp_path):
     settings = (f"grpo.rewards={REWARDS}:constant", "grpo.normalize=true", "grpo.group_size=3", "train.steps=2")
     run = grpo(tmp_path, *settings, "optimizer.weight_decay=0")
@@ -154,5 +159,5 @@ def test_prompts_in_other_forms_give_the_same_run(grpo, finished, prompts, tmp_p
     (lines := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     run = grpo(tmp_path / "text", f"data.path={lines}", *POLICIES["cool"].split())
     assert figures(run) == figures(finished("alone", "cool"))
-    run = grpo(tmp_path / "split", "data.val_path=null", "data.val_fraction=0.4", "eval.samples=null", "train.steps=1")
-    assert 0 < records(run, "val_prompts")[0]["val_prompts"] < 7
+    run = grpo(tmp_path / "split", "data.val_path=null", "data.val_fraction=0.6", "eval.samples=null", "train.steps=1")
+    assert records(run, "val_prompts")[0]["val_prompts"] == 3
