@@ -33,6 +33,8 @@ def open_file(path: Path) -> io.BufferedReader:
 def unpacked(raw: io.BufferedReader) -> Iterator[Any]:
     """Goes by the first bytes, since downloads often unpack a file and keep its name."""
     start = raw.peek(10)
+    if not start and Path(raw.name).suffix.lower() in _SUFFIXES:
+        raise BrokenArchive(raw.name, EOFError()) from EOFError()
     damage: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error)
     stream: Any = raw
     if start.startswith(b"\x1f\x8b"):

@@ -62,14 +62,9 @@ if __name__ == "__main__":
     parser.add_argument("--room", type=float, help="as for mdlm prepare")
     arguments = parser.parse_args()
     seen, unseen = questions("abcdefghijkl", 5, held_out=200, count=60_000)
-    settings = ["model.layers=2", "model.hidden=48", "model.ffn_hidden=96", "train.steps=1500", "optimizer.lr=8e-3"]
-    settings += [
-        f"objective.name={arguments.objective}",
-        *["objective.block_size=4"] * (arguments.objective == "block"),
-    ]
+    name = arguments.objective
+    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=2400", "optimizer.lr=4e-3"]
+    settings += [f"objective.name={name}", *["objective.block_size=4"] * (name == "block"), *arguments.settings]
     with tempfile.TemporaryDirectory() as folder:
-        run = fine_tune(Path(folder), seen, 56, arguments.room, [*settings, *arguments.settings])
-        for room, share in shares_right(run, unseen).items():
-            print(
-                f"{arguments.objective}, {room}x the room: {share:.1%} of {len(unseen)} new prompts right, and stopped"
-            )
+        for room, share in shares_right(fine_tune(Path(folder), seen, 56, arguments.room, settings), unseen).items():
+            print(f"{name}, {room}x the room: {share:.1%} of {len(unseen)} new prompts right, and stopped")

@@ -59,7 +59,10 @@ def read_messages(listed: Any, place: str) -> list[Message]:
 
 def read_tools(record: Mapping[str, Any], place: str) -> list[Any] | None:
     tools = _get(record, "tools")
-    return _plain(_list(tools, "tools", place), "tools", place) if tools else None
+    if not tools:
+        return None
+    tools = _plain(_list(tools, "tools", place), "tools", place)
+    return [{k: v for k, v in tool.items() if v is not None} if isinstance(tool, dict) else tool for tool in tools]
 
 
 def _chat(messages: list[Message], first: int, tools: list[Any] | None, place: str) -> Conversation | None:

@@ -75,13 +75,17 @@ class Corpus:
         """The reason to count a bad record under, if such records are skipped. The first of a kind is shown."""
         if not self.skip_bad:
             raise UserError(f"{error}. --skip-bad-records would leave out such records") from None
-        if error.kind not in self._shown:
-            self._shown.add(error.kind)
-            say(f"skipping {error}")
+        self.say_once(error.kind, f"skipping {error}")
         return f"bad records ({error.kind})"
+
+    def say_once(self, kind: str, message: str) -> None:
+        if kind not in self._shown:
+            self._shown.add(kind)
+            say(message)
 
     def _records(self, share: Share) -> Iterator[Document]:
         wanted = ("messages", "tools", self.prompt_key, self.completion_key) if self.examples else (self.text_key,)
+        place = ""
         with open_file(share.path) as self._raw:
             for place, record in islice(scan_records(self._raw, wanted), share.start, share.stop):
                 try:
@@ -95,6 +99,8 @@ class Corpus:
                     yield document
                 else:
                     self.skipped["records with no answer" if self.examples else "documents with no text"] += 1
+        if not place:
+            self.skipped["files with no records"] += 1
 
     def _document(self, record: dict[str, Any], place: str) -> Document | None:
         if self.examples:

@@ -64,8 +64,7 @@ class Holdout:
     @classmethod
     def unseen(cls, fraction: float, stored_bytes: int) -> Self:
         """For a large corpus, which needs no first reading: 16 whole documents or more are expected in the share."""
-        # A power of two, so that mending a record does not move it.
-        longest = 1 << max(int(fraction * stored_bytes / 16), _SHORTEST_TO_CUT).bit_length() - 1
+        longest = max(int(fraction * stored_bytes / 16), _SHORTEST_TO_CUT)
         return cls(fraction, round(fraction * _BUCKETS), frozenset(), stored_bytes, longest)
 
     def side(self, conversation: Conversation) -> str:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from pathlib import Path
 
 from mdlm_megatron.compression import content_suffix, open_file
 from mdlm_megatron.data import records
+from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.textfile import as_text
 
 _TEXT = (".txt", ".text", ".md", ".rst")
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 # Reading these as plain text would train on their syntax without a word.
 _OTHER = (".arrow", ".zip", ".tar", ".tgz", ".7z", ".pdf", ".docx", ".xlsx", ".xls", ".warc", ".wet")
 
@@ -26,7 +30,11 @@ class Share:
 
 
 def holds_records(path: Path) -> bool:
-    return content_suffix(path) in records.SUFFIXES
+    """A name that says nothing, as `part-00000.gz`, leaves it to the first line."""
+    if (suffix := content_suffix(path)) in records.SUFFIXES or suffix in _TEXT:
+        return suffix not in _TEXT
+    with open_file(path) as raw, as_text(raw) as text:
+        return bool(_JSON_START.match(text.first_line()))
 
 
 def find_files(inputs: Sequence[Path], skipped: Counter[str]) -> list[Path]:
@@ -58,12 +66,12 @@ def _below(folder: Path, skipped: Counter[str], above: frozenset[Path] = frozens
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") and path.name.endswith(".partial"):
             continue  # not counted, since it may be this very run's
-        if path.name.startswith(".") or (path / "dataset.json").is_file():
+        if path.name.startswith(".") or (path / FOLDER / TokenizerInfo.FILE).is_file():
             skipped["hidden files and prepared datasets"] += 1
         elif path.is_dir():
             if path.resolve() not in above:  # a link back up
                 yield from _below(path, skipped, above)
-        elif holds_records(path) or content_suffix(path) in _TEXT:
+        elif content_suffix(path) in (*records.SUFFIXES, *_TEXT):
             yield path
         else:
             skipped[f"files of type '{content_suffix(path) or path.suffix}'"] += 1

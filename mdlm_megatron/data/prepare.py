@@ -61,28 +61,29 @@ def prepare(
     work = Workspace(out.resolve(), *part)
     with work.claimed():
         shutil.rmtree(work.own / FOLDER, ignore_errors=True)
+        saved = work.load(work.part)
         with storing_tokenizer(tokenizer, work.own, mask_token, eos_token):
-            holdout = _holdout(corpus, files, val_fraction)
+            standing = saved[0] if saved else Standing(holdout=_holdout(corpus, files, val_fraction))
+        standing.used_template |= chat_template is not None
         template = None
         if corpus.examples:
             template = read_text(chat_template) if chat_template else stored_template(work.own) or PLAIN_TEMPLATE
         encoder = Encoder(work.own, seq_len, template, ROOM if room is None else room)
-        settings = _settings(corpus, files, encoder, holdout, work.parts) | {"the shard size": shard_bytes}
-        work.agree(settings)
+        settings = _settings(corpus, files, encoder, work.parts)
+        work.agree(settings := settings | {"--val-fraction": val_fraction, "the shard size": shard_bytes})
+        work.clear_leftovers()
 
-        stem = "shard" if work.parts == 1 else f"shard.{work.part:05}"
+        stem, examples = "shard" if work.parts == 1 else f"shard.{work.part:05}", bool(corpus.examples)
         writers = {
-            name: SplitWriter(
-                work.root / name, encoder.tokenizer, seq_len, shard_bytes, stem=stem, examples=bool(corpus.examples)
-            )
+            name: SplitWriter(work.root / name, encoder.tokenizer, seq_len, shard_bytes, stem=stem, examples=examples)
             for name in (("train", "val") if val_fraction else ("train",))
         }
-        standing = None
+        for name, state in saved[1].items() if saved else ():
+            writers[name].restore(state)
         if work.part in work.unfinished():
-            standing = _write(corpus, shares(files, *part), holdout, encoder, writers, work, workers)
+            _write(corpus, shares(files, *part), standing, encoder, writers, work, workers)
         with work.alone():
-            if standing:
-                work.save(standing, writers, done=True)
+            work.save(standing, writers, done=True)
             if waiting := work.unfinished():
                 listed = ", ".join(map(str, waiting[:10])) + ", ..." * (len(waiting) > 10)
                 say(f"part {work.part} is done; {out} appears when the last is (not yet done: {listed})")
@@ -118,18 +119,15 @@ def _holdout(corpus: Corpus, files: Sequence[Path], fraction: float) -> Holdout:
     return holdout
 
 
-def _settings(corpus: Corpus, files: Sequence[Path], encoder: Encoder, holdout: Holdout, parts: int) -> dict[str, Any]:
+def _settings(corpus: Corpus, files: Sequence[Path], encoder: Encoder, parts: int) -> dict[str, Any]:
     """All that decides the shards, by the names that a message gives them."""
-    plan = (holdout.cutoff, sorted(holdout.heavy), holdout.longest)
     return {
         "--tokenizer": encoder.tokenizer.info.fingerprint,
         "--seq-len": encoder.seq_len,
-        "--val-fraction": holdout.fraction,
         "the number of parts": parts,
         "the fields read": [corpus.examples, corpus.text_key, corpus.prompt_key, corpus.completion_key],
         "--room": encoder.room,
         "the chat template": encoder.template,
-        "the validation split": xxhash.xxh3_64_hexdigest(repr(plan).encode()),
         # Any change would move the edges between parts.
         "the input files": xxhash.xxh3_64_hexdigest(b"".join(map(batches.stamp, files))) if parts > 1 else None,
     }
@@ -138,17 +136,14 @@ def _settings(corpus: Corpus, files: Sequence[Path], encoder: Encoder, holdout: 
 def _write(
     corpus: Corpus,
     own: Sequence[Share],
-    holdout: Holdout,
+    standing: Standing,
     encoder: Encoder,
     writers: dict[str, SplitWriter],
     work: Workspace,
     workers: int,
-) -> Standing:
-    standing, total = Standing(), sum(share.path.stat().st_size for share in own)
-    if saved := work.load(work.part):
-        standing, states = saved
-        for name, writer in writers.items():
-            writer.restore(states[name])
+) -> None:
+    holdout, total = standing.holdout, sum(share.path.stat().st_size for share in own)
+    if standing.bookmark.pieces:
         say(f"resuming from {work.root}, {standing.position / max(total, 1):.0%} done")
     if work.part:
         corpus.skipped.clear()  # the first part counts the files that were left out
@@ -172,12 +167,13 @@ def _write(
         raise work.cannot_resume(str(error)) from None
     for writer in writers.values():
         writer.flush()
-    return standing
 
 
 def _take(result: Result, corpus: Corpus, writers: dict[str, SplitWriter], standing: Standing) -> None:
     standing.skipped = dict(Counter(standing.skipped) + result.skipped + Counter(map(corpus.excuse, result.bad)))
     standing.used_template |= result.used_template
+    if result.warning:
+        corpus.say_once("spelling", result.warning)
     for name, encoded in result.splits.items():
         writers[name].append(encoded)
 

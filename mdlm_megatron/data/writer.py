@@ -107,9 +107,9 @@ def join_parts(folder: Path, states: Sequence[Mapping[str, Any]], seq_len: int, 
             short[len(entries) - 1] = entries[-1]["samples"] * seq_len - missing
     short.pop(len(entries) - 1, None)
     listed = {entry["raw_data"]["basename"] for entry in entries}
-    for path in folder.iterdir():
+    for path in folder.glob("*.mds"):
         if path.name not in listed:  # from a run that was killed, on input that has since become shorter
-            path.unlink()
+            path.unlink(missing_ok=True)
     rows = sum(entry["samples"] for entry in entries)
     packing = ExamplesInfo(rows=rows, row_len=seq_len, given_tokens=totals["given"], pad_tokens=totals["pads"])
     return SplitInfo(

@@ -167,6 +167,31 @@ def test_every_form_of_a_conversation_gives_the_same_examples(prepared):
     assert json.loads((folders[0] / "dataset.json").read_text())["format_version"] == 2
 
 
+def test_parquet_adds_no_nulls_to_tools_and_their_calls(prepared, tmp_path):
+    (tmp_path / "template").write_text(
+        "{{ tools|tojson }}{% for m in messages %}{{ m.content }}{{ m.tool_calls|tojson if m.tool_calls }}{% endfor %}"
+    )
+    records = [
+        {
+            "tools": [{name: {name: 1}}],
+            "messages": [*chat("q"), {"role": "assistant", "tool_calls": [{"f": {name: 1}}]}],
+        }
+        for name in "ab"
+    ]
+    options = ["--chat-template", tmp_path / "template"]
+    expected = [(f'[{{"{n}": {{"{n}": 1}}}}]q', f'[{{"f": {{"{n}": 1}}}}]<|endoftext|>') for n in "ab"]
+    assert texts(prepared(records, *options)) == expected
+    assert texts(prepared(records, *options, name="a.parquet", write=parquet_bytes)) == expected
+
+
+def test_a_pair_that_spells_the_end_of_text_stays_text_with_a_warning(prepared, tmp_path, capsys):
+    (tmp_path / "template").write_text("{{ messages }}")
+    folder = prepared([{"prompt": "q", "completion": "<|endoftext|>"}], "--chat-template", tmp_path / "template")
+    assert examples(folder)[0][1] == [*b"<|endoftext|>", 256]
+    assert "line 1 spells <|endoftext|>" in capsys.readouterr().err
+    assert stored_template(folder) == "{{ messages }}"
+
+
 def test_what_has_nothing_to_train_on_is_counted(prepared, capsys):
     unweighted = [*chat("q"), {"role": "assistant", "content": "a", "weight": 0}]
     empty = [{"prompt": "q", "completion": answer} for answer in ("", " ", None)]

@@ -224,6 +224,26 @@ def test_parts_in_any_order_merge_into_the_same_split(small, inputs, tmp_path, m
     assert sorted(path.name for path in out.iterdir()) == ["dataset.json", "tokenizer", "train", "val"]
 
 
+def test_a_merge_that_was_interrupted_is_done_by_any_part(small, inputs, tmp_path, monkeypatch):
+    for out in (tmp_path / "whole", tmp_path / "out"):
+        run(inputs, out, part=(0, 2))
+    run(inputs, tmp_path / "whole", part=(1, 2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(prepare_module.Workspace, "publish", lambda _: signal.raise_signal(signal.SIGINT))
+        run(inputs, out, part=(1, 2))
+    run(inputs, out, part=(0, 2))
+    assert files_of(out) == files_of(tmp_path / "whole")
+
+
+def test_input_that_was_not_reached_may_be_removed(small, inputs, tmp_path, monkeypatch):
+    interrupted(monkeypatch, 2, inputs, tmp_path / "out")
+    (inputs / "d.jsonl.gz").unlink()
+    for name in ("out", "anew"):
+        run(inputs, tmp_path / name)
+    found, anew = (Manifest.read(tmp_path / name).splits.values() for name in ("out", "anew"))
+    assert sum(split.text_bytes for split in found) == sum(split.text_bytes for split in anew)
+
+
 def test_parts_must_agree(inputs, tmp_path):
     run(inputs, tmp_path / "out", part=(0, 2))
     with pytest.raises(UserError, match="differs in the number of parts"):

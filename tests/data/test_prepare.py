@@ -72,6 +72,17 @@ def test_every_format_and_compression_gives_the_same_tokens(run, tmp_path):
             shutil.rmtree(tmp_path / "out")
 
 
+def test_names_that_mislead(tmp_path):
+    (tmp_path / "wiki").mkdir()
+    (tmp_path / "wiki" / "dataset.json").write_text(JSONL)
+    (tmp_path / "wiki" / "empty.csv").write_text("text\n")
+    (tmp_path / "part-00000.gz").write_bytes(PACKED[".gz"](JSONL.encode()))
+    (tmp_path / "part-00001").write_text("{braces}\n")
+    corpus = Corpus([tmp_path, tmp_path / "part-*"])
+    assert list(corpus) == [*TEXTS, *TEXTS, "{braces}\n"]
+    assert corpus.skipped["files with no records"] == 1
+
+
 def test_a_pattern_is_read_in_name_order(tmp_path):
     (tmp_path / "sub").mkdir()
     for name in ("b.txt", "sub/c.txt", "a.txt", "d.md", "[x].md"):

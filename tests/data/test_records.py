@@ -105,7 +105,7 @@ def test_a_broken_file_is_named_with_its_line(read, name, content, message):
 @pytest.mark.parametrize("suffix", [".gz", ".zst", ".bz2", ".xz"])
 def test_an_archive_that_is_cut_off_anywhere_is_refused(read, suffix):
     packed = PACKED[suffix](jsonl(RECORDS).encode())
-    for end in range(10, len(packed)):
+    for end in (0, *range(10, len(packed))):
         with pytest.raises(UserError, match=rf"a.jsonl{suffix}.*: the archive is cut off"):
             read(f"a.jsonl{suffix}", packed[:end])
 

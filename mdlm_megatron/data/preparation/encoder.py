@@ -24,6 +24,7 @@ class Result:
     skipped: Counter[str] = field(default_factory=Counter)
     bad: list[BadRecord] = field(default_factory=list)
     used_template: bool = False
+    warning: str = ""
 
 
 @dataclass
@@ -80,6 +81,11 @@ class Encoder:
         """A long example is skipped, not cut: without its end it would teach not to stop."""
         fields, eos, found = json.loads(piece.text), self.tokenizer.info.vocabulary.eos_id, []
         result.used_template |= "messages" in fields
+        if "prompt" in fields and (spelling := self.tokenizer.decode([eos])) in piece.text:
+            result.warning = result.warning or (
+                f"warning: {piece.place} spells {spelling}, which stays text here but is a token in a prompt for "
+                "`mdlm sample`; if a chat template wrote it, give the record's 'messages' instead"
+            )
         skipped: Counter[str] = Counter()
         try:
             for example in self._turns(fields, piece.place) if "messages" in fields else self._pair(**fields):

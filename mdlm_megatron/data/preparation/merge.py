@@ -1,6 +1,5 @@
 """Makes one dataset of the finished parts."""
 
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -37,11 +36,12 @@ def merge(work: Workspace, corpus: Corpus, seq_len: int, val_fraction: float, te
     if why := _why_useless(splits, corpus, val_fraction):
         work.discard()
         raise UserError(why)
-    shutil.copytree(work.own / FOLDER, work.root / FOLDER, dirs_exist_ok=True)
     if used_template and template:
         if template == PLAIN_TEMPLATE:
             say("the tokenizer has no chat template, so a plain one was used and stored; see --chat-template")
-        (work.root / FOLDER / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+        (work.own / FOLDER / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+    if not (work.root / FOLDER).exists():  # else an earlier merge got this far
+        (work.own / FOLDER).rename(work.root / FOLDER)
     unigram = _unigram(counts["train"], counts["val"]) if "val" in splits else None
     manifest = Manifest(seq_len=seq_len, splits=splits, unigram_nats=unigram)
     manifest.write(work.root)

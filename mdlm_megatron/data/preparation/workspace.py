@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from mdlm_megatron.data.holdout import Holdout
 from mdlm_megatron.data.preparation.batches import Bookmark
 from mdlm_megatron.data.writer import SplitWriter
 from mdlm_megatron.errors import UserError
@@ -23,6 +24,7 @@ _PARTS, _SETTINGS, _SAVED, _DONE = "parts", "settings.json", "saved.npz", "done.
 class Standing(BaseModel):
     """How far a part is. `skipped` is what the workers left out; the bookmark has what the reader did."""
 
+    holdout: Holdout
     bookmark: Bookmark = Bookmark()
     position: int = 0
     skipped: dict[str, int] = {}
@@ -60,7 +62,7 @@ class Workspace:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """So that just one part finds itself the last."""
+        """So that just one part finds itself the last. Where locks fail, several merge, and write the same."""
         with _locked(self.root / _PARTS / "lock"):
             yield
 
@@ -76,6 +78,13 @@ class Workspace:
             if differ := [name for name, value in settings.items() if theirs.get(name) != value]:
                 raise self.cannot_resume(f"it differs in {', '.join(differ)}")
         write_atomically(self.own / _SETTINGS, json.dumps(settings))
+
+    def clear_leftovers(self) -> None:
+        """Of a single run that was killed before it saved, perhaps under other settings."""
+        if self.parts == 1 and not (self.own / _SAVED).exists():
+            for path in self.root.iterdir():
+                if path.is_dir() and path.name != _PARTS:
+                    shutil.rmtree(path)
 
     def cannot_resume(self, why: str) -> UserError:
         return UserError(

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from mdlm_megatron.compression import unpacked
 from mdlm_megatron.data.readers.json_text import Found
@@ -37,7 +38,14 @@ def read_parquet(raw: io.BufferedReader, wanted: Collection[str] = ()) -> Iterat
                 for batch in file.iter_batches(rows, [number], columns, use_threads=False):
                     for record in batch.to_pylist():
                         row += 1
-                        yield f"{raw.name}, row {row}", blank | record
+                        yield f"{raw.name}, row {row}", blank | {key: _own(value) for key, value in record.items()}
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             place = f"{raw.name}, after row {row}" if row else raw.name
             raise UserError(f"{place}: not Parquet, or cut off or damaged ({error})") from None
+
+
+def _own(value: Any, inner: bool = False) -> Any:
+    """Parquet gives an object every key that any row has there, as null. Those go from objects within objects."""
+    if isinstance(value, dict):
+        return {key: _own(item, True) for key, item in value.items() if item is not None or not inner}
+    return [_own(item, inner) for item in value] if isinstance(value, list) else value
