@@ -30,7 +30,7 @@ class DataConfig(Section):
     val_path: PathText | None = None
     """Validate on this dataset, of any format, in place of the training data's validation splits."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share held out from the end of each MDS set or `.bin` file that has no validation split."""
+    """The share held out from the end of each MDS set, `.bin` or folder of them that has no validation split."""
     cache_dir: PathText | None = None
     """Where a node keeps downloaded and decompressed shards. Default: `mdlm-cache-UID` in the temporary folder."""
     cache_gb: PositiveFloat = 64.0

@@ -21,6 +21,7 @@ from mdlm_megatron.stored import why_not_writable
 
 _KEY = re.compile(r"[0-9a-f]{32}")  # nothing else in the folder is ever deleted
 _POLL_SECONDS = 0.02
+_DISK_MARGIN = 1 << 28  # bytes left to other programs, where dropping shards can free them
 
 
 def cache_folder(named: str | None) -> Path:
@@ -68,7 +69,7 @@ class NodeCache:
                         return file
                     claims = self._live_claims()
                     if key not in claims and (free := self._limit - sum(claims.values()) - room) >= 0:
-                        self._shrink_to(free)
+                        self._shrink_to(free, spare=sum(claims.values()) + room + _DISK_MARGIN)
                         work.mkdir()
                         claim = stack.enter_context((work / "claim").open("wb", buffering=0))
                         fcntl.flock(claim, fcntl.LOCK_EX)
@@ -116,14 +117,14 @@ class NodeCache:
                 shutil.rmtree(work)
         return claims
 
-    def _shrink_to(self, size: int) -> None:
-        """The least recently read go first."""
+    def _shrink_to(self, size: int, spare: int) -> None:
+        """Also until the disk has `spare` bytes free. The least recently read go first."""
         held = []
         for entry in os.scandir(self._shards):
             with suppress(FileNotFoundError):
                 if _KEY.fullmatch(entry.name):
                     held.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        excess = sum(taken for _, taken, _ in held) - size
+        excess = max(sum(taken for _, taken, _ in held) - size, spare - shutil.disk_usage(self.folder).free)
         for _, taken, key in sorted(held):
             if excess <= 0:
                 break

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 
 from mdlm_megatron.config.data import DataConfig
 from mdlm_megatron.data.bin_tokens import BinTokens, Pair, find_pair
@@ -49,7 +50,7 @@ def find_dataset(location: str, config: DataConfig, tokenizer: TokenizerFiles | 
         if content := storage.read(inside(location, Manifest.FILE)):
             return _prepared(location, parsed(Manifest, location, content), storage)
         if indexes := _indexes(location, storage):
-            return _mds(location, indexes, storage, named())
+            return _mds(location, indexes, config, storage, named())
     if pairs := _pairs(prefix, storage):
         return _megatron(location, pairs, config, named())
     others = "an MDS set with its index.json, or Megatron's .bin and .idx (local or on s3://)"
@@ -97,11 +98,24 @@ def _indexes(location: str, storage: Storage) -> dict[str, tuple[str, bytes]]:
     return found if "train" in found else {}
 
 
-def _mds(location: str, indexes: dict[str, tuple[str, bytes]], storage: Storage, tokenizer: TokenizerFiles) -> Found:
+def _mds(
+    location: str,
+    indexes: dict[str, tuple[str, bytes]],
+    config: DataConfig,
+    storage: Storage,
+    tokenizer: TokenizerFiles,
+) -> Found:
     vocabulary = tokenizer.info.vocabulary
     streams = {name: find_mds(folder, index, storage, vocabulary) for name, (folder, index) in indexes.items()}
-    splits: dict[str, Split] = {name: TextSplit.whole(*found) for name, found in streams.items()}
-    return Found(location, splits, tokenizer, streams["train"][0].length)
+    splits: dict[str, Split] = {name: TextSplit.whole(stream, digest) for name, (stream, digest, _) in streams.items()}
+    stream, _, has_ends = streams["train"]
+    note = (
+        f"the first and last shards of {location} have no end-of-text token {vocabulary.eos_id}: "
+        "it was written without one, or data.eos_token must name another"
+    )
+    return Found(
+        location, splits, tokenizer, stream.length, notes=() if has_ends else tuple(_without_ends(note, config))
+    )
 
 
 def _pairs(prefix: str, storage: Storage) -> list[Pair]:
@@ -124,8 +138,15 @@ def _megatron(location: str, pairs: list[Pair], config: DataConfig, tokenizer: T
                 f"{pair.location} ends in the id {pair.edges[-1]}, not in the end-of-text token {vocabulary.eos_id}: "
                 "it was written without --append-eod, or data.eos_token must name another"
             )
-    if notes and config.per_document:
-        raise UserError(f"data.per_document finds documents by their end-of-text token, but {notes[0]}")
+    notes = _without_ends(notes[0], config) if notes else []
+    if len(pairs) > 1:
+        notes.append(f"  {len(pairs)} pairs: {shorten(', '.join(Path(pair.location).stem for pair in pairs), 400)}")
     digest = digest_of(*(pair.digest for pair in pairs))
     split = TextSplit.whole(BinTokens(pairs, config.seq_len), digest)
-    return Found(location, {"train": split}, tokenizer, config.seq_len, notes=tuple(notes[:1]))
+    return Found(location, {"train": split}, tokenizer, config.seq_len, notes=tuple(notes))
+
+
+def _without_ends(note: str, config: DataConfig) -> list[str]:
+    if config.per_document:
+        raise UserError(f"data.per_document finds documents by their end-of-text token, but {note}")
+    return [note]

@@ -5,8 +5,9 @@ import json
 import os
 import struct
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from mdlm_megatron.data.remote import inside, is_remote
 from mdlm_megatron.data.shard_file import ShardFile, damaged
 from mdlm_megatron.data.storage import Storage
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.parallel.job import is_lead
 
 INDEX = "index.json"
 
@@ -63,25 +65,39 @@ class Shard:
 
 def read_index(folder: str, content: bytes, version: str = "") -> list[Shard]:
     """Local shards must all be there, at their sizes."""
-    index = inside(folder, INDEX)
+    index, names = inside(folder, INDEX), cache(_names)
+
+    def is_here(location: str) -> bool:
+        """By one listing: a call for each shard from each rank would swamp a shared file system."""
+        parent, name = os.path.split(location)
+        return not is_remote(location) and name in names(parent)
+
     try:
-        shards = [_shard(folder, entry, version) for entry in json.loads(content)["shards"] if entry["samples"]]
+        shards = [
+            _shard(folder, entry, version, is_here) for entry in json.loads(content)["shards"] if entry["samples"]
+        ]
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"{index} is not the index of an MDS set: {error!r}") from None
-    for file in (shard.file for shard in shards if not is_remote(folder)):
-        if not os.path.isfile(file.location) or os.path.getsize(file.location) != (file.compressed_size or file.size):
+    lead = is_lead()
+    for file in () if is_remote(folder) else (shard.file for shard in shards):
+        size = file.compressed_size or file.size
+        if not is_here(file.location) or (lead and os.path.getsize(file.location) != size):
             raise damaged(file.location)
     return shards
 
 
-def _shard(folder: str, entry: dict[str, Any], version: str) -> Shard:
+def _names(folder: str) -> set[str]:
+    return set(os.listdir(folder)) if os.path.isdir(folder) else set()
+
+
+def _shard(folder: str, entry: dict[str, Any], version: str, is_here: Callable[[str], bool]) -> Shard:
     import xxhash
 
     index = inside(folder, INDEX)
     if (entry["format"], entry["version"]) != ("mds", 2):
-        raise UserError(f"{index} lists {entry['format']} shards of version {entry['version']}; use MDS version 2")
+        raise UserError(f"{index} lists {entry['format']!r} shards of version {entry['version']!r}; use MDS version 2")
     columns = tuple(map(Column, entry["column_names"], entry["column_encodings"], entry["column_sizes"]))
     if pickled := [column.name for column in columns if column.encoding.partition(":")[0] == "pkl"]:
         raise UserError(
@@ -94,7 +110,7 @@ def _shard(folder: str, entry: dict[str, Any], version: str) -> Shard:
     checksum = (fastest, raw["hashes"][fastest]) if fastest else None
     file = ShardFile(inside(folder, raw["basename"]), int(raw["bytes"]), checksum, version="" if checksum else version)
     # A folder that streaming has read from holds the shards decompressed.
-    if zipped and (is_remote(folder) or not os.path.isfile(file.location)):
+    if zipped and not is_here(file.location):
         stored = inside(folder, zipped["basename"])
         file = file._replace(location=stored, compression=entry["compression"], compressed_size=int(zipped["bytes"]))
     settings = {key: value for key, value in entry.items() if key not in ("raw_data", "zip_data", "samples")}

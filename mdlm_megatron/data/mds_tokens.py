@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,8 +39,8 @@ class MdsTokens:
         return np.concatenate(parts)[skip : skip + end - start]
 
 
-def find_mds(folder: str, index: bytes, storage: Storage, vocabulary: Vocabulary) -> tuple[MdsTokens, str]:
-    """A set that another program wrote, and its digest. Reads its first and its last shard."""
+def find_mds(folder: str, index: bytes, storage: Storage, vocabulary: Vocabulary) -> tuple[MdsTokens, str, bool]:
+    """A set that another program wrote, its digest, and whether its first or last shard ends a document."""
     shards = read_index(folder, index, digest_of(index))
     if not shards:
         raise UserError(f"{inside(folder, INDEX)} lists no samples")
@@ -49,7 +50,7 @@ def find_mds(folder: str, index: bytes, storage: Storage, vocabulary: Vocabulary
             raise UserError(f"{folder} has no column `{_COLUMN}` of token ids, but {found}; {_ADVICE}")
     # Such an index holds nothing but sizes, so neither it nor a cached shard says which tokens are there now.
     anonymous = not (shards[0].file.checksum or shards[0].file.compression)
-    probed = read_index(folder, index, uuid.uuid4().hex) if anonymous else shards
+    probed = _versioned([shards[0], shards[-1]], uuid.uuid4().hex) if anonymous else shards
     first, last = (_rows(shard, storage, range(shard.samples)) for shard in (probed[0], probed[-1]))
     length = len(first[0])
     for shard, rows in ((shards[0], first), (shards[-1], last)):
@@ -59,10 +60,18 @@ def find_mds(folder: str, index: bytes, storage: Storage, vocabulary: Vocabulary
         check_ids(np.concatenate(rows), vocabulary, shard.file.location)
     _check_sizes(shards[:-1], length)
     digest = digest_of(index, np.concatenate([first[0], last[-1]]).astype("<i8").tobytes())
-    shards = read_index(folder, index, digest) if anonymous else shards
+    shards = _versioned(shards, digest) if anonymous else shards
     held = np.array([shard.samples for shard in shards], np.int64) * length
     held[-1] -= length - len(last[-1])
-    return MdsTokens(shards, length, held), digest
+    return (
+        MdsTokens(shards, length, held),
+        digest,
+        any(vocabulary.eos_id in np.concatenate(rows) for rows in (first, last)),
+    )
+
+
+def _versioned(shards: Sequence[Shard], version: str) -> list[Shard]:
+    return [replace(shard, file=shard.file._replace(version=version)) for shard in shards]
 
 
 def _check_sizes(shards: Sequence[Shard], length: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mdlm_megatron.config.data import DataConfig
+from mdlm_megatron.data.bin_tokens import BinTokens
 from mdlm_megatron.data.chat import stored_template
 from mdlm_megatron.data.formats import Found, find_dataset
 from mdlm_megatron.data.splits import TextSplit
@@ -71,8 +72,20 @@ def _check_templates(datasets: Sequence[Found], cache_dir: str | None) -> None:
 def _check_distinct(members: Sequence[Found], validated: Sequence[Found]) -> None:
     trained: dict[str, Found] = {}
     for found in members:
-        if (same := trained.setdefault(found.splits["train"].info.digest, found)) is not found:
-            raise UserError(f"{same.location} and {found.location} hold the same data; list it once, with both weights")
+        for digest, name in _contents(found, "train").items():
+            if (same := trained.setdefault(digest, found)) is not found:
+                raise UserError(f"{same.location} and {name} hold the same data; list it once, with both weights")
     for found in validated:
-        if also := trained.get(found.splits["val"].info.digest):
-            raise UserError(f"{found.location} would validate on the training data of {also.location}; use other text")
+        for digest, name in _contents(found, "val").items():
+            # With data.val_fraction, both splits are parts of the same pairs.
+            if (also := trained.get(digest)) and (also is not found or digest == found.splits["val"].info.digest):
+                raise UserError(
+                    f"{name} would validate on the training data of {also.location}; move it away, or use other text"
+                )
+
+
+def _contents(found: Found, name: str) -> dict[str, str]:
+    """digest -> location: of a split, and of each of Megatron's pairs in it."""
+    split = found.splits[name]
+    pairs = split.stream.pairs if isinstance(split, TextSplit) and isinstance(split.stream, BinTokens) else ()
+    return {split.info.digest: found.location} | {pair.digest: pair.location for pair in pairs}

@@ -23,6 +23,10 @@ class Missing(UserError):
     """No such file. Trying again would not help."""
 
 
+class Denied(Missing):
+    """S3's answer when credentials have just expired, and also for no such file if they may not list the bucket."""
+
+
 class Outage(RunError):
     """A download failed, and may work later."""
 
@@ -35,11 +39,11 @@ def inside(location: str, *names: str) -> str:
     return "/".join([location.rstrip("/"), *names])
 
 
-def retrying[T](attempt: Callable[[], T], retries: int) -> T:
+def retrying[T](attempt: Callable[[], T], retries: int, passing: tuple[type[Exception], ...] = (Outage,)) -> T:
     for failures in range(retries):
         try:
             return attempt()
-        except Outage:
+        except passing:
             # Uneven, or the ranks of a large job would all come back at once.
             time.sleep(min(2**failures, 60) * random.SystemRandom().uniform(0.75, 1.25))
     return attempt()
@@ -61,8 +65,8 @@ class Remote:
                 if server not in clients:
                     clients[server] = CloudDownloader.get(source)
                 clients[server].download(source, str(target), _SILENCE_SECONDS)
-        except Outage:
-            clients.pop(server, None)  # its connection may be what failed
+        except (Outage, Denied):
+            clients.pop(server, None)  # after one status 400, streaming's S3 client stays anonymous
             raise
 
     def download_part(self, url: str, target: Path, part: range, version: str) -> None:
@@ -104,10 +108,10 @@ def _explained(url: str) -> Iterator[None]:
         lasting = isinstance(error, ImportError | ValueError | KeyError) or kind in _SETUP_MISTAKES
         if status == 412:
             raise UserError(f"{url} was replaced while the run was reading it; restore it") from None
-        if ("NotFound" in kind and not lasting) or status in (403, 404):
-            # Without the right to list a bucket, S3 answers 403 for a key that is not there.
-            why = ", or these credentials may not read it" if status == 403 else ""
-            raise Missing(f"{url} is missing{why}") from None
+        if status == 403:
+            raise Denied(f"{url} is missing, or these credentials may not read it") from None
+        if status == 404 or ("NotFound" in kind and not lasting):
+            raise Missing(f"{url} is missing") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise (UserError if lasting else Outage)(f"cannot download {url}: {kind}: {error}") from None

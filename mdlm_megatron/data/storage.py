@@ -17,7 +17,7 @@ import numpy as np
 from mdlm_megatron.config.data import DataConfig
 from mdlm_megatron.console import say
 from mdlm_megatron.data.cache import NodeCache, cache_folder
-from mdlm_megatron.data.remote import Missing, Remote, is_remote, retrying
+from mdlm_megatron.data.remote import Denied, Missing, Outage, Remote, is_remote, retrying
 from mdlm_megatron.data.shard_file import Damaged, ShardFile, damaged
 from mdlm_megatron.errors import UserError
 
@@ -49,7 +49,7 @@ class Storage:
             # Numpy copies without the GIL, so a slow page does not hold up the training thread.
             yield lambda start, end: content[start:end].copy().tobytes()
         else:
-            file = retrying(partial(self._cached, shard, wait=True), self._config.download_retries)
+            file = retrying(partial(self._cached, shard, wait=True), self._config.download_retries, (Outage, Denied))
             assert file is not None
             with file:
                 yield lambda start, end: os.pread(file.fileno(), end - start, start)
@@ -117,8 +117,7 @@ class Storage:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise UserError(
-                f"the disk of {self._cache.folder} is full; lower data.cache_gb={self._config.cache_gb:g}, "
-                "or choose another data.cache_dir"
+                f"the disk of {self._cache.folder} has no room for {shard.location}; choose another data.cache_dir"
             ) from None
 
     def _make(self, shard: ShardFile, folder: Path) -> Path:
@@ -159,7 +158,7 @@ class Storage:
             self._warned = True
             say(
                 f"{shard.location} is fetched again after {now - before:.0f} s, which slows training: "
-                f"data.cache_gb={self._config.cache_gb:g} does not hold the shards that this node is reading"
+                f"data.cache_gb={self._config.cache_gb:g} or its disk does not hold the shards in use on this node"
             )
 
 

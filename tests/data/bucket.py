@@ -12,11 +12,18 @@ from werkzeug.serving import make_server
 
 class Bucket:
     def __init__(self):
-        self.downloads, self.failures = [], {}
+        self.downloads, self.failures, self.expiring = [], {}, set()
         self._moto = DomainDispatcherApplication(create_backend_app)
 
     def __call__(self, request, respond):
         url = f"s3:/{request['PATH_INFO']}"
+        if url in self.expiring:
+            self.expiring.remove(url)
+            respond("400 Bad Request", [])
+            return [b""]
+        if "HTTP_AUTHORIZATION" not in request:
+            respond("403 Forbidden", [])
+            return [b""]
         if self.failures.get(url):
             self.failures[url] -= 1
             respond("500 Internal Server Error", [])

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +83,16 @@ def test_the_least_recently_read_goes_and_other_files_stay(tmp_path):
         time.sleep(0.02)
         fetch(cache, number)
     assert held(tmp_path) == [0, 2, 3] and (tmp_path / "shards" / "mine").exists()
+
+
+def test_a_disk_that_fills_before_the_limit_is_reached(tmp_path, monkeypatch):
+    def usage(_):
+        return SimpleNamespace(free=(1 << 28) + 2500 - 1000 * len(held(tmp_path)))
+
+    monkeypatch.setattr("shutil.disk_usage", usage)
+    for number in range(5):
+        fetch(NodeCache(tmp_path, 10**9), number)
+    assert held(tmp_path) == [3, 4]
 
 
 def test_who_waits_for_a_download_outlives_its_failure_and_never_waits_for_ever(tmp_path):

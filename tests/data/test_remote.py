@@ -132,6 +132,12 @@ def test_an_outage_is_waited_out_or_named(bucket, local, url, tmp_path):
     assert bucket.failures == {shard: 0}
 
 
+def test_a_token_that_has_just_expired_is_no_missing_shard(bucket, local, url, tmp_path):
+    bucket.expiring.add(f"{url}/train/shard.00001.mds")
+    assert epoch(find(url, cache_dir=tmp_path, prefetch_steps=0, download_retries=1)) == epoch(find(local))
+    assert not bucket.expiring
+
+
 def test_a_cache_that_is_too_small(bucket, local, url, tmp_path, capsys):
     with pytest.raises(UserError, match=r"but data\.cache_gb=1e-06; raise it"):
         read(find(url, cache_dir=tmp_path, cache_gb=1e-6, prefetch_steps=0), 1)
