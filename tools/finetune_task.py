@@ -1,6 +1,6 @@
 """Fine-tunes a tiny model on a made-up task, and checks that it answers new prompts and stops, whatever its room.
 
-The task: given some letters, write them in capitals. Each answer is as long as its question.
+The task: given a number and some letters, write that many of them in capitals. `3badge` has the answer `BAD`.
 """
 
 import argparse
@@ -22,13 +22,17 @@ TEMPLATE = "{% for m in messages %}{{ m.content + ('=' if m.role == 'user' else 
 def questions(letters: str, longest: int, held_out: int, count: int) -> tuple[list[str], list[str]]:
     """Those to train on, and others."""
     rng = random.Random(0)
-    drawn = ["".join(rng.choices(letters, k=rng.randint(2, longest))) for _ in range(count)]
-    unseen = rng.sample(sorted(set(drawn[: 8 * held_out])), held_out)
+    drawn = [str(rng.randint(1, longest)) + "".join(rng.choices(letters, k=longest)) for _ in range(count)]
+    unseen = list(dict.fromkeys(drawn))[:held_out]
     return [question for question in drawn if question not in unseen], unseen
 
 
+def answer(question: str) -> str:
+    return question[1:][: int(question[0])].upper()
+
+
 def fine_tune(folder: Path, asked: Sequence[str], seq_len: int, room: float | None, settings: Sequence[str]) -> Path:
-    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": q.upper()}] for q in asked)
+    turns = ([{"role": "user", "content": q}, {"role": "assistant", "content": answer(q)}] for q in asked)
     (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
     (folder / "template.jinja").write_text(TEMPLATE)
     data, run = folder / "data", folder / "run"
@@ -48,10 +52,10 @@ def shares_right(run: Path, unseen: Sequence[str]) -> dict[int, float]:
     right = dict.fromkeys(ROOMS, 0)
     with load(run) as model:
         for room in ROOMS:
-            for length in sorted(set(map(len, unseen))):
-                asked = [question for question in unseen if len(question) == length]
+            for length in sorted({len(answer(question)) for question in unseen}):
+                asked = [question for question in unseen if len(answer(question)) == length]
                 results = model.generate(asked, room * (length + 1), chat=True, temperature=0)
-                right[room] += sum(r["completion"] == q.upper() for q, r in zip(asked, results, strict=True))
+                right[room] += sum(r["completion"] == answer(q) for q, r in zip(asked, results, strict=True))
     return {room: count / len(unseen) for room, count in right.items()}
 
 
@@ -63,7 +67,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     seen, unseen = questions("abcdefghijkl", 5, held_out=200, count=60_000)
     name = arguments.objective
-    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=2400", "optimizer.lr=4e-3"]
+    settings = ["model.layers=2", "model.hidden=64", "model.ffn_hidden=128", "train.steps=800", "optimizer.lr=4e-3"]
     settings += [f"objective.name={name}", *["objective.block_size=4"] * (name == "block"), *arguments.settings]
     with tempfile.TemporaryDirectory() as folder:
         for room, share in shares_right(fine_tune(Path(folder), seen, 56, arguments.room, settings), unseen).items():

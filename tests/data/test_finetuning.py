@@ -15,17 +15,17 @@ SMALL = ["run.device=cpu", "model.layers=2", "model.hidden=32", "model.heads=2",
 
 def test_a_tiny_model_answers_new_prompts_and_stops_whatever_its_room(tmp_path, capsys):
     seen, unseen = TASK["questions"]("abcdefgh", 3, held_out=30, count=12_000)
-    run = TASK["fine_tune"](tmp_path, seen, 40, None, [*SMALL, "train.steps=700", "optimizer.lr=1e-2"])
+    run = TASK["fine_tune"](tmp_path, seen, 40, None, [*SMALL, "train.steps=400", "optimizer.lr=1e-2"])
     assert min(TASK["shares_right"](run, unseen).values()) >= 0.9
 
-    question = unseen[0]
+    question, answer = unseen[0], TASK["answer"](unseen[0])
     capsys.readouterr()
     greedy = ["sample", str(run), "--length", "16", "--temperature", "0"]
     assert main([*greedy, "--chat", "--prompt", question, "--plain"]) == 0
-    assert capsys.readouterr().out == question.upper() + "\n"
+    assert capsys.readouterr().out == answer + "\n"
     (tmp_path / "asked.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": question}]}))
     assert main([*greedy, "--input", str(tmp_path / "asked.jsonl")]) == 0
-    assert json.loads(capsys.readouterr().out)["text"] == f"{question}={question.upper()}"
+    assert json.loads(capsys.readouterr().out)["text"] == f"{question}={answer}"
 
 
 @pytest.mark.parametrize("objective", ["any_order", "block objective.block_size=4", "causal"])
