@@ -52,14 +52,20 @@ class Text:
 
     def lines(self) -> Iterator[str]:
         line, self._held = self._held, ""
-        if not line.endswith("\n"):
-            line += self._stream.readline(MAX_CHARACTERS + 1)
-        while line:
+        while line := line or self._stream.readline(_CHUNK):
             self.lines_read += 1
             check_size(len(line), self, self.lines_read)
             # Files that were joined with `cat` have a byte-order mark on later lines too.
-            yield line.removeprefix("\ufeff")
-            line = self._stream.readline(MAX_CHARACTERS + 1)
+            yield (line if line[-1] == "\n" else self._rest_of(line)).removeprefix("\ufeff")
+            line = ""
+
+    def _rest_of(self, start: str) -> str:
+        """In stretches, so that a line past the limit is never put together."""
+        parts, size = [start], len(start)
+        while parts[-1][-1] != "\n" and (part := self._stream.readline(_CHUNK)):
+            check_size(size := size + len(part), self, self.lines_read)
+            parts.append(part)
+        return "".join(parts)
 
     def read(self, at_least: int = 0) -> str:
         """The next stretch, whatever its lines; empty at the end."""
