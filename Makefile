@@ -1,8 +1,9 @@
 BIN := .venv/bin
 READY := .venv/.installed
 QUICKSTART := runs/quickstart
+SUDOKU := runs/sudoku
 
-.PHONY: install quickstart test test-gpu lint lock
+.PHONY: install quickstart sudoku test test-gpu lint lock
 
 install: $(READY)
 
@@ -17,6 +18,18 @@ quickstart: $(READY) $(QUICKSTART)/data/dataset.json
 $(QUICKSTART)/data/dataset.json: | $(READY)
 	$(BIN)/python tools/stdlib_corpus.py $(QUICKSTART)/corpus.jsonl
 	$(BIN)/mdlm prepare $(QUICKSTART)/corpus.jsonl --out $(@D) --tokenizer bytes --seq-len 64 --val-fraction 0.05
+
+# SEED=1 repeats it with other weights and rollouts, once runs/sudoku is out of the way.
+SEED ?= 0
+sudoku: $(READY) $(SUDOKU)/data/dataset.json
+	$(BIN)/mdlm train configs/sudoku-sft.yaml run.seed=$(SEED)
+	$(BIN)/mdlm grpo configs/sudoku-grpo.yaml run.seed=$(SEED)
+	$(BIN)/mdlm plot $(SUDOKU)/grpo --keys val_accuracy,reward,entropy --out $(SUDOKU)/curves.png
+	$(BIN)/mdlm sample $(SUDOKU)/grpo --prompt 1004040021000301 --length 16 --plain
+
+$(SUDOKU)/data/dataset.json: | $(READY)
+	$(BIN)/python tools/sudoku_puzzles.py $(SUDOKU)/puzzles
+	$(BIN)/mdlm prepare $(SUDOKU)/puzzles/train.jsonl --out $(@D) --tokenizer bytes --seq-len 33 --room 1
 
 test: $(READY)
 	$(BIN)/pytest

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     image("--apptainer", metavar="IMAGE", help="run in this image: a .sif file, or a URI")
     add("--mount", metavar="PATH", action="append", default=[], help="for the image, beside those of the config")
     add("--max-restarts", metavar="N", type=_at_least(0), default=100, help="after failures (default: %(default)s)")
-    add("--max-stalled", metavar="N", type=positive, default=3, help="tries in a row with no checkpoint (default: 3)")
+    add("--max-stalled", metavar="N", type=positive, default=4, help="tries in a row with no checkpoint (default: 4)")
     add("--dry-run", action="store_true", help="print the script, and write and submit nothing")
 
 
@@ -62,7 +62,8 @@ def run(arguments: Namespace) -> None:
         raise UserError("--mount is for an image; add --pyxis or --apptainer, or leave it out")
     given = {key: getattr(arguments, key) for key in ("cpus_per_task", "partition", "account", "time", "warning")}
     request = Request(allocation, f"mdlm-{Path(config.run.dir).resolve().name}", extra=tuple(arguments.sbatch), **given)
-    job = Job("train", config, request, container, arguments.max_restarts, arguments.max_stalled)
+    command = "grpo" if config.grpo.rewards else "train"
+    job = Job(command, config, request, container, arguments.max_restarts, arguments.max_stalled)
 
     if arguments.dry_run:
         # Nothing is frozen, so this script names the config itself, and can be submitted as it is.

@@ -21,7 +21,7 @@ arguments=("$1" "run.dir=$2" "${@:3}")
 srun_options=()
 # Failures that this job survives, and attempts in a row that may end with no new checkpoint.
 max_restarts=100
-max_stalled=3
+max_stalled=4
 # Tensor parallelism needs 1, so that kernels start in launch order. CUDA's own default is 8.
 cuda_connections=1
 
@@ -78,7 +78,8 @@ attempt() {
   await_child
   child=
   case $status:$(<"$statuses") in
-    *"status 2."*) outcome=refused ;;
+    # Settings that have worked in this job are no mistake now: then a node has lost a GPU or a disk, say.
+    *"status 2."*) if (($(newest_step) != first_step)); then outcome=failed; else outcome=refused; fi ;;
     0:*"status 75."*) outcome=saved ;;
     0:*"status 0."*) outcome=finished ;;
     *) if [[ -e $run_dir/diverged ]]; then outcome=diverged; else outcome=failed; fi ;;
@@ -106,7 +107,7 @@ may_restart() {
     say "giving up: $stalled attempt(s) in a row saved no new checkpoint"
   elif ((failures > max_restarts)); then
     say "giving up: $failures failure(s), and max_restarts is $max_restarts"
-  elif ! echo "$failures $stalled $last_step" >"$counts"; then
+  elif ! echo "$failures $stalled $last_step $first_step" >"$counts"; then
     say "giving up: restarts can't be counted in $counts"
   else
     return 0
@@ -153,7 +154,8 @@ on_term() {
 
 counts=$run_dir/slurm/job-$SLURM_JOB_ID.restarts
 failures=0 stalled=0 last_step=$(newest_step) child='' leaving='' ended=''
-if ((${SLURM_RESTART_COUNT:-0})) && [[ -s $counts ]]; then read -r failures stalled last_step <"$counts"; fi
+first_step=$last_step
+if ((${SLURM_RESTART_COUNT:-0})) && [[ -s $counts ]]; then read -r failures stalled last_step first_step <"$counts"; fi
 statuses=$(mktemp) || exit 1
 trap 'rm -f "$statuses"' EXIT
 trap ask_to_save USR1

@@ -43,7 +43,7 @@ def test_a_failure_is_restarted_in_place_on_another_port():
 
 
 def test_restarts_that_save_nothing_try_other_nodes_and_then_stop():
-    job = start("+1", "1", "1", "1", "0")
+    job = start("+1", "1", "1", "1", "0", max_stalled=3)
     assert job.end() == ("FAILED", 1)
     assert len(attempts()) == 4
     assert "3 attempt(s) in a row saved no new checkpoint" in job.log
@@ -76,12 +76,18 @@ def test_restarts_stop_where_they_cannot_be_counted():
     assert job.end() == ("FAILED", 0)
 
 
-@pytest.mark.parametrize(("plan", "why"), [("+2/kill", "needs fixing"), ("+wait/diverge", "has diverged")])
+@pytest.mark.parametrize(("plan", "why"), [("2/kill", "needs fixing"), ("+wait/diverge", "has diverged")])
 def test_a_mistake_or_divergence_on_any_rank_is_not_restarted(plan, why):
     job = start(plan, "0")
     assert job.end() == ("FAILED", 0)
     assert why in job.log
     assert len(attempts()) == 1
+
+
+def test_a_refusal_of_settings_that_have_worked_is_a_nodes_fault():
+    job = start("+75", "2/kill", "0")
+    assert job.end() == ("COMPLETED", 1)
+    assert len(attempts()) == 3
 
 
 @pytest.mark.parametrize("how", [["--batch", "--signal=USR1"], ["--full", "--signal=USR1"], ["--signal=TERM"]])

@@ -144,6 +144,8 @@ def test_another_kind_of_model_needs_force_and_another_kind_of_run_is_refused(gr
     assert "holds a run of `mdlm grpo`" in capsys.readouterr().err
     assert main(["train", str(forced / "config.yaml")]) == 2
     assert "run it with `mdlm grpo`" in capsys.readouterr().err
+    assert main(["submit", str(forced / "config.yaml"), "--nodes", "2", "--dry-run"]) == 0
+    assert "mdlm_megatron grpo)" in capsys.readouterr().out
     grpo(tmp_path / "branch", f"run.branch_from={step_folder(finished('alone', 'cool'), 2)}", "grpo.beta=1", status=2)
     assert "has no reference" in capsys.readouterr().err
 
