@@ -10,20 +10,22 @@ grpo:
   rewards: sudoku
   length: 16
   group_size: 8
-  updates: 2
   normalize: true
 sample:
-  order: confidence
+  order: left_to_right
   temperature: 1
 train:
-  steps: 150
-  global_batch: 16
+  steps: 200
+  global_batch: 32
 optimizer:
-  lr: 3e-4
+  lr: 6e-4
+  beta2: 0.99
   weight_decay: 0
+  schedule: wsd
   warmup_steps: 5
+  decay_share: 0.9
 eval:
-  every: 10
+  every: 20
 log:
   every: 5
   sample_every: 50

@@ -14,7 +14,7 @@ model:
 objective:
   name: any_order
 train:
-  steps: 600
+  steps: 400
   global_batch: 32
 optimizer:
   lr: 5e-3
@@ -23,3 +23,5 @@ optimizer:
   warmup_steps: 30
 eval:
   every: 200
+sample:
+  order: left_to_right # as in sudoku-grpo.yaml, so that the two are compared under one policy
