@@ -37,6 +37,10 @@ class ModelSource(Protocol):
         """A local folder with the tokenizer in it."""
 
     @property
+    def prefix(self) -> list[int]:
+        """The tokens that a model from elsewhere expects before a text."""
+
+    @property
     def vocabulary(self) -> Vocabulary:
         """The tokenizer's."""
 
@@ -78,6 +82,10 @@ class CheckpointSource:
     @property
     def tokenizer_owner(self) -> Path:
         return self.path
+
+    @property
+    def prefix(self) -> list[int]:
+        return []
 
     @property
     def vocabulary(self) -> Vocabulary:

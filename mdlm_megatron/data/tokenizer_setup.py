@@ -13,6 +13,7 @@ from mdlm_megatron.vocabulary import Vocabulary
 
 # Tells apart tokenizers with one vocabulary but other rules. Part of the stored format: never change it.
 _PROBE = "The  QUICK brown fox's 12345 jumps,\n\n\tover na\u00efve e\u0301 \ufb01 \u6f22\u5b57 \U0001f98a dogs. "
+_MASKED_MODELS = ("llada", "mdlm_megatron")
 
 
 def store_tokenizer(source: str, owner: Path, mask_token: str | None = None, eos_token: str | None = None) -> None:
@@ -34,7 +35,8 @@ def store_huggingface_tokenizer(
     folder.mkdir(parents=True)
     tokenizer, model_config = _open(source)
     known = tokenizer.get_vocab()
-    eos = eos_token or tokenizer.eos_token or tokenizer.sep_token or "<|endoftext|>"
+    own_eos = tokenizer.eos_token or tokenizer.sep_token or _configured_eos(tokenizer, model_config)
+    eos = eos_token or own_eos or "<|endoftext|>"
     mask = mask_token or _trained_mask(tokenizer, model_config, source) or tokenizer.mask_token or "<|mask|>"
     if mask == eos:
         raise UserError(f"{mask!r} can't be both the mask and the end-of-text token; use --mask-token '<|mask|>'")
@@ -76,13 +78,21 @@ def _fingerprint(backend: Any, vocabulary: Vocabulary) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()
 
 
+def _configured_eos(tokenizer: Any, model_config: dict[str, Any]) -> str | None:
+    """For a tokenizer.json with no tokenizer_config.json. An ordinary token there is only some class's default."""
+    named = model_config.get("eos_token_id")
+    first = named[0] if isinstance(named, list) and named else named
+    token = tokenizer.added_tokens_decoder.get(first) if type(first) is int else None
+    return str(token.content) if token and token.special else None
+
+
 def _trained_mask(tokenizer: Any, model_config: dict[str, Any], source: str) -> str | None:
     """LLaDA names its mask only by id, in the model's config, and may keep it in a row past the tokenizer's ids."""
     wanted, rows = (
         model_config.get("mask_token_id"),
         model_config.get("embedding_size") or model_config.get("vocab_size"),
     )
-    if model_config.get("model_type") != "llada" or wanted is None:
+    if model_config.get("model_type") not in _MASKED_MODELS or wanted is None:
         return None
     if type(wanted) is not int or type(rows) is not int or not 0 <= wanted < rows:
         raise UserError(f"{source}/config.json: mask_token_id={wanted} is not one of the embedding's {rows} rows")
@@ -128,7 +138,9 @@ def _from_pretrained(source: str, settings: dict[str, Any], model_config: dict[s
         name in ("PreTrainedTokenizerFast", "TokenizersBackend")
         or "backend" in settings
         or (name.startswith("LlamaTokenizer") and settings.get("add_prefix_space") is not None)
-        or (not name and model_config.get("model_type") in (None, "llada"))
+        or (
+            not name and model_config.get("model_type") in (None, *_MASKED_MODELS, "llama", "mistral", "qwen2", "qwen3")
+        )
     )
     options: dict[str, Any] = {"trust_remote_code": False}
     if isinstance(listed := settings.get("extra_special_tokens"), list):  # version 4 takes only a mapping there

@@ -110,6 +110,8 @@ class Model:
                     f"precision={self.precision} tp={layout.tp} pp={layout.pp} dp={layout.dp} "
                     f"batch_size={self.batch_size}"
                 )
+                if prefix := self.source.prefix:
+                    say(f"note: this model expects the ids {prefix} before a text, which only harness and --chat add")
             # Always the local layers: a checkpoint does not depend on the back end that trained it.
             kernels = Kernels(precision="fp32" if self.precision == "fp32" else "bf16")
             ranks = Ranks(world_size(layout), self.device)

@@ -51,6 +51,7 @@ class HarnessModel(LM):
         model.decoding(**{"length": 1} | self._asked)
         model.likelihoods([], samples=samples, seed=seed)
         self._chat = HarnessChat(model.tokenizer, model.source.tokenizer_owner) if chat else None
+        self._prefix = [] if chat else model.source.prefix  # a chat template writes its own
         self._causal = model.config.objective.name == "causal"
         self._decodings: list[dict[str, Any]] = []
         self._truncated = 0
@@ -66,7 +67,7 @@ class HarnessModel(LM):
             windows = map(make_disjoint_window, get_rolling_token_windows(tokens, eos, self._room - 1, 1))
             for number, (context, predicted) in enumerate(windows):
                 owners.append(index)
-                pairs.append((context if number else self._start, predicted))
+                pairs.append((self._prefix + (context if number else self._start), predicted))
         totals = [0.0] * len(requests)
         found = self.model.likelihoods(pairs, samples=self._samples, seed=self._seed, greedy=False)
         for index, (value, _) in zip(owners, found, strict=True):
@@ -85,7 +86,7 @@ class HarnessModel(LM):
         texts = [""] * len(requests)
         for key, group in groups.items():
             options = json.loads(key)
-            until, room = options.pop("until"), self.model.limit - options["length"]
+            until, room = options.pop("until"), self.model.limit - len(self._prefix) - options["length"]
             group.sort(key=lambda item: -len(item[2]))
             records = [
                 (f"request {index + 1}", {"id": name, "tokens": self._last(room, tokens)})
@@ -114,6 +115,7 @@ class HarnessModel(LM):
             "precision": model.precision,
             "device": model.device,
             "layout": {"tp": model.layout.tp, "pp": model.layout.pp, "dp": model.layout.dp},
+            "prefix": self._prefix,
             "chat": self._chat is not None,
             "likelihood": likelihood,
             "decoding": self._decodings,
@@ -138,12 +140,13 @@ class HarnessModel(LM):
     @cached_property
     def _room(self) -> int:
         """For a context and its answer. A causal model never reads the last token."""
-        return self.model.limit + self._causal
+        return self.model.limit + self._causal - len(self._prefix)
 
     @cached_property
     def _start(self) -> list[int]:
         """What stood before a document in training."""
-        return [] if self.model.config.data.per_document and not self._causal else [self.model.vocabulary.eos_id]
+        unmarked = self.model.config.data.per_document and not self._causal
+        return [] if unmarked or self._prefix else [self.model.vocabulary.eos_id]
 
     def _encode(self, text: str) -> list[int]:
         return list(self.model.tokenizer.encode([text])[0].tolist())
@@ -169,7 +172,7 @@ class HarnessModel(LM):
                 f"warning: contexts lose their start to fit the model's {self.model.limit:,} tokens; results count them"
             )
         self._truncated += len(context) > room
-        return context[-room:]
+        return self._prefix + context[-room:]
 
     def _options(self, of_task: dict[str, Any]) -> dict[str, Any]:
         task = dict(normalize_gen_kwargs(of_task))
@@ -180,7 +183,7 @@ class HarnessModel(LM):
         options = {name: task[name] for name in _TASK_OPTIONS if name in task}
         options |= {"length": task["max_gen_toks"], "until": [text for text in task["until"] if text]}
         options |= {"stop": [self._chat.stop] if self._chat else []} | self._asked
-        if options["length"] >= self.model.limit:
+        if options["length"] + len(self._prefix) >= self.model.limit:
             raise UserError(
                 f"generating {options['length']:,} tokens leaves no room for a prompt in the model's "
                 f"{self.model.limit:,}; give a smaller --length"

@@ -77,6 +77,9 @@ def use_export(folder, texts, inputs, prompts, decodings, trajectory):
     if not causal:
         model.save_pretrained(resaved := f"resaved-{Path(folder).name}")
         tokenizer.save_pretrained(resaved)
+        guesses = transformers.pipeline("fill-mask", model=model, tokenizer=tokenizer)(f"t{tokenizer.mask_token}")
+        found["fill-mask"] = [guesses[0]["token"], guesses[0]["score"]]
+        found["bfloat16"] = model.bfloat16().generate(ids, max_new_tokens=2).shape[1] - ids.shape[1]
         found["ways"] = ways_to_load(folder, resaved, torch.tensor(inputs[:1]))
     return found
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm_megatron import load
+from mdlm_megatron.checkpoint.huggingface.settings import describe
+from mdlm_megatron.checkpoint.huggingface.tokenizer import has_qwen_rules
 from mdlm_megatron.checkpoint.source import find_model
 from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.prepare import prepare
@@ -24,9 +27,9 @@ RUNS = {
     "any_order": "objective.name=any_order model.qk_norm=false parallel.dp=2 sample.ties=ordered",
     "block": f"objective.name=block objective.block_size=3 {SCALED_LLAMA}",
     "block-ar": "objective.name=block objective.block_size=4 objective.ar_weight=0.5 model.qkv_bias=false",
-    "causal": "objective.name=causal",
+    "causal": "objective.name=causal model.qk_norm=false",
 }
-TEXTS = ["the naïve mask", " 12  a\n"]
+TEXTS = ["the naïve mask", " 12  a\n", "nai\u0308ve .the"]
 SHORT = [[97, 98, 32], [116], [32, 97, 32, 116, 104, 101, 32]]
 DECODINGS = [
     {},
@@ -104,7 +107,7 @@ def assert_close(found, expected):
 def test_the_export_gives_the_trainers_log_probabilities(name, runs, used):
     run, found = runs[name], used[name]
     assert not found["problems"]
-    assert found["class"] == ("Qwen3ForCausalLM" if name == "causal" else "MDLMForMaskedLM")
+    assert found["class"] == ("LlamaForCausalLM" if name == "causal" else "MDLMForMaskedLM")
     differences = []
     for (context, [token]), (expected, _) in zip(*run["answers"], strict=True):
         differences.append(abs(logp(found["alone"][3 + SHORT.index(context)], run)[-1, token] - expected))
@@ -156,6 +159,9 @@ def test_no_way_of_loading_gives_a_causal_model(name, runs, used):
     assert loaded >= {"AutoModel", "resaved", "fill-mask", "eager", "sdpa"}, ways
     for way in loaded:
         assert_close(logp(ways[way], runs[name]), logp(used[name]["alone"][0], runs[name]))
+    best = logp(used[name]["alone"][4], runs[name])[-1].max(0)
+    assert used[name]["fill-mask"] == [best.indices, pytest.approx(best.values.exp(), abs=1e-4)]
+    assert used[name]["bfloat16"] == 2
     assert "trust_remote_code=True" in ways["LlamaForCausalLM True"]
 
 
@@ -196,6 +202,18 @@ def test_an_export_fits_the_data_that_it_was_trained_on(runs, data, corpus, tmp_
         assert exported.evaluate(data, samples=4) == trained.evaluate(data, samples=4)
     prepare(Corpus([corpus]), tmp_path / "data", str(run["out"]), 16)
     find_model(run["run"]).check_tokenizer(tmp_path / "data")
+
+
+def test_a_causal_model_is_a_qwen2_only_with_qwens_tokenizer(runs, tmp_path):
+    from transformers import Qwen2TokenizerFast
+    from transformers.convert_slow_tokenizer import Qwen2Converter
+
+    model = runs["causal"]["model"]
+    assert not has_qwen_rules(model.source.tokenizer_owner)
+    backend = Qwen2Converter(SimpleNamespace()).converted({"a": 0, "b": 1, "ab": 2}, [("a", "b")])
+    Qwen2TokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path / "tokenizer")
+    assert has_qwen_rules(tmp_path)
+    assert [describe(model.config, 301, qwen).usage.family for qwen in (True, False)] == ["qwen2", "llama"]
 
 
 def test_export_needs_no_megatron(runs, tmp_path):

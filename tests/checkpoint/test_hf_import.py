@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mdlm_megatron import load
 from mdlm_megatron.checkpoint.source import find_architecture, find_model
@@ -12,6 +14,7 @@ from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.data.tokenizer_setup import store_tokenizer
+from mdlm_megatron.vocabulary import Vocabulary
 from tests import reference
 from tests.checkpoint.hf_models import (
     FAMILIES,
@@ -70,7 +73,7 @@ def test_import_then_export_is_bit_for_bit(family, tied, bpe, tmp_path):
     assert len(list((tmp_path / "exported").glob("*.safetensors"))) > 2
     before, after = find_model(source), find_model(tmp_path / "exported")
     assert (after.architecture, after.config.objective) == (before.architecture, before.config.objective)
-    assert after.tokenizer_info.fingerprint == before.tokenizer_info.fingerprint
+    assert after.tokenizer.info.fingerprint == before.tokenizer.info.fingerprint
     assert find_architecture(source) == before.architecture
     kind = json.loads((tmp_path / "exported" / "config.json").read_text())["model_type"]
     assert kind == ("mdlm_megatron" if family == "llada" else family)
@@ -93,9 +96,9 @@ def test_the_reference_scales_rope_as_transformers_does(bpe, tmp_path):
     model = stock_model(tmp_path, bpe, "llama", tied=False)
     a, tokens = find_architecture(tmp_path), torch.tensor([TOKENS])
     weights = {name: tensor.double() for name, tensor in tensors_in(tmp_path).items()}
-    given = tokens, torch.arange(40)[None], torch.ones(1, 40, 40).tril().bool()
-    torch.testing.assert_close(reference.logits(weights, a, *given).float(), model(tokens).logits, atol=1e-4, rtol=0)
-    assert (reference.logits(weights, a.replace(rope_factor=1), *given) - model(tokens).logits).abs().max() > 0.1
+    inputs = tokens, torch.arange(40)[None], torch.ones(1, 40, 40).tril().bool()
+    torch.testing.assert_close(reference.logits(weights, a, *inputs).float(), model(tokens).logits, atol=1e-4, rtol=0)
+    assert (reference.logits(weights, a.replace(rope_factor=1), *inputs) - model(tokens).logits).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("mask", [LLADA_MASK, 1])
@@ -206,6 +209,34 @@ def test_a_sentencepiece_class_needs_only_its_tokenizer_json(bpe, tmp_path):
     for name, source in (("found", folder), ("expected", bpe)):
         store_tokenizer(str(source), tmp_path / name)
     assert load_tokenizer(tmp_path / "found").info.fingerprint == load_tokenizer(tmp_path / "expected").info.fingerprint
+
+
+def test_the_markers_of_a_lone_tokenizer_json_come_from_the_models_config(bpe, tmp_path):
+    stock_model(tmp_path / "source", bpe, "llama", tied=True, eos_token_id=[1, 0])
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        (tmp_path / "source" / name).unlink()
+    assert find_model(tmp_path / "source").vocabulary == Vocabulary(IDS + 1, mask_id=IDS, eos_id=1)
+    mdlm("import", tmp_path / "source", "--out", tmp_path / "out", "--objective", "mdlm", "--mask-token", "</s>")
+    (tmp_path / "out" / "tokenizer_config.json").unlink()
+    assert find_model(tmp_path / "out").vocabulary == Vocabulary(IDS, mask_id=0, eos_id=1)
+
+
+@given(st.data())
+def test_any_box_of_a_grown_embedding_is_read_in_parts(grown, data):
+    weights, whole = grown
+    row, column = data.draw(st.sampled_from([0, 5, IDS - 1, IDS, IDS + 1])), data.draw(st.integers(0, 31))
+    target = torch.empty(data.draw(st.integers(1, IDS + 2 - row)), data.draw(st.integers(1, 32 - column)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mdlm_megatron.checkpoint.huggingface.weights._ELEMENTS_AT_ONCE", 32 * 70)
+        weights.fill(target, "model.embed_tokens.weight", (row, column))
+    assert torch.equal(target, whole[row : row + len(target), column : column + target.shape[1]])
+
+
+@pytest.fixture(scope="module")
+def grown(bpe, tmp_path_factory):
+    model = stock_model(folder := tmp_path_factory.mktemp("grown"), bpe, "llama", True, torch.bfloat16)
+    stored = model.get_input_embeddings().weight.detach()
+    return find_model(folder).weights, torch.cat([stored, stored.double().mean(0).bfloat16().float().expand(2, -1)])
 
 
 @pytest.mark.hub

@@ -8,6 +8,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,8 @@ from mdlm_megatron.cli import main
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.inference.likelihood import masks
 from mdlm_megatron.model.language_model import DiffusionLM
+from tests import reference
+from tests.checkpoint.hf_models import stock_model
 from tests.inference.test_commands import literal_of
 from tests.runs import train
 
@@ -196,6 +199,24 @@ def test_the_chat_template_is_applied_with_its_special_tokens(trained, harness, 
     with load(trained("causal"), device="cpu") as model:
         [(expected, _)] = model.likelihoods([([*b"the", 256, *b">"], [*b"mask"])])
     assert responses(results, "choose")[0][0][0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_imported_model_gets_its_beginning_of_text_token(bpe, tmp_path):
+    from tokenizers import Tokenizer, processors
+
+    from mdlm_megatron.inference.harness import HarnessModel
+
+    stock = stock_model(tmp_path, bpe, "qwen3", tied=True)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("<unused> $A", special_tokens=[("<unused>", 1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    tokens, shown = tokenizer.encode("the mask token").ids, len(tokenizer.encode("the").ids)
+    logp = reference.log_probabilities(stock(torch.tensor([tokens])).logits[0], 300)[range(len(tokens) - 1), tokens[1:]]
+    with load(tmp_path, device="cpu") as model:
+        [(answer, _)] = HarnessModel(model).loglikelihood([SimpleNamespace(args=("the ", "mask token"))])
+        [whole] = HarnessModel(model).loglikelihood_rolling([SimpleNamespace(args=("the mask token",))])
+    assert tokens[0] == 1
+    assert [answer, whole] == pytest.approx([logp[shown - 1 :].sum().item(), logp.sum().item()], abs=1e-4)
 
 
 def test_the_registered_model_samples_by_content_and_repeat(trained):

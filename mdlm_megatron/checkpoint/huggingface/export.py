@@ -18,7 +18,7 @@ from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, INDEX, WEIGHTS, 
 from mdlm_megatron.checkpoint.huggingface.names import EMBEDDING, HEAD, Shape, output_biases, shapes
 from mdlm_megatron.checkpoint.huggingface.settings import MODULE, describe, generation_config, model_config
 from mdlm_megatron.checkpoint.huggingface.source import HuggingFaceSource
-from mdlm_megatron.checkpoint.huggingface.tokenizer import write_tokenizer
+from mdlm_megatron.checkpoint.huggingface.tokenizer import has_qwen_rules, write_tokenizer
 from mdlm_megatron.checkpoint.huggingface.weights import Weights
 from mdlm_megatron.checkpoint.source import ModelSource
 from mdlm_megatron.checkpoint.whole import WholeTensors
@@ -38,7 +38,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise UserError(f"--out {out} exists and is not an empty folder; choose another, or add --overwrite")
-    folders = {path.name for path in out.glob("*/")} - {"__pycache__", "additional_chat_templates"}
+    folders = {path.name for path in out.glob("*/")} - {"__pycache__"}
     if folders or not (out / CONFIG).is_file():
         why = f"holds the folder {min(folders)}" if folders else f"has no {CONFIG}"
         raise UserError(f"--overwrite replaces only a model's folder, and {out} {why}; remove it, or choose another")
@@ -80,7 +80,8 @@ def _write(source: ModelSource, folder: Path, dtype: torch.dtype | None, shard_b
         if (source.path / "generation_config.json").exists():
             generation = read_json(source.path / "generation_config.json")
     else:
-        described, tensors = describe(source.config, source.rows), WholeTensors(source.path)
+        described = describe(source.config, source.rows, has_qwen_rules(source.tokenizer_owner))
+        tensors = WholeTensors(source.path)
     longest = source.trained_length or described.longest
     bos = write_tokenizer(source.tokenizer_owner, folder, longest, trained_here=bool(source.trained_length))
 

@@ -13,17 +13,19 @@ MODULE = "modeling_mdlm"
 _NOT_FOR_STOCK_CLASSES = "silu; this is a diffusion model, so load it with AutoModel and trust_remote_code=True"
 
 
-def family_of(a: Architecture) -> str:
-    """The stock model that has this architecture's tensors."""
-    if a.qk_norm or a.qkv_bias:
-        return "qwen3" if a.qk_norm else "qwen2"
+def family_of(a: Architecture, qwen2_allowed: bool) -> str:
+    """The stock model that has this architecture's tensors. A Llama can have Qwen2's biases too."""
+    if a.qk_norm:
+        return "qwen3"
+    if a.qkv_bias and (qwen2_allowed or a.hidden % a.heads):
+        return "qwen2"
     return "mistral" if a.hidden % a.heads else "llama"  # Llama's config insists that heads divide the width
 
 
-def describe(config: Config, rows: int) -> Described:
+def describe(config: Config, rows: int, qwen_tokenizer: bool) -> Described:
     a, length = config.model.explicit(), config.data.seq_len or 1
     usage = Usage(
-        family=family_of(a),
+        family=family_of(a, qwen_tokenizer or config.objective.name != "causal"),
         objective=config.objective,
         sample=config.sample,
         seq_len=length,

@@ -15,6 +15,7 @@ from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, fetch_rest, find
 from mdlm_megatron.checkpoint.huggingface.weights import Weights
 from mdlm_megatron.config.schema import Architecture, Config
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.data.tokenizer_files import TokenizerFiles
 from mdlm_megatron.data.tokenizer_setup import store_huggingface_tokenizer
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.vocabulary import Vocabulary
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class HuggingFaceSource:
-    """`name` is what the user called it. `tokenizer_owner` lasts as long as the process that found the model."""
+    """`name` is what the user called it. `scratch` lasts as long as the process that found the model."""
 
     name: str
     path: Path
     described: Described
     weights: Weights
-    tokenizer_owner: Path
-    tokenizer_info: TokenizerInfo
+    tokenizer: TokenizerFiles
+    scratch: Path
     notes: list[str]
 
     @classmethod
@@ -41,11 +42,11 @@ class HuggingFaceSource:
         folder, described = config.parent, read_config(config)
         fetch_rest(name, setting, folder)
         weights = Weights.open(folder, described.architecture, described.rows)
-        owner = Path(tempfile.mkdtemp(prefix="mdlm-tokenizer-"))
-        atexit.register(shutil.rmtree, owner, ignore_errors=True)
-        notes = _store_tokenizer(folder, owner, mask_token, eos_token)
-        info = TokenizerInfo.read(owner / FOLDER)
-        vocabulary = info.vocabulary
+        with tempfile.TemporaryDirectory() as owner:
+            notes = _store_tokenizer(folder, Path(owner), mask_token, eos_token)
+            files = {path.name: path.read_bytes() for path in Path(owner, FOLDER).iterdir() if path.is_file()}
+            tokenizer = TokenizerFiles(TokenizerInfo.read(Path(owner, FOLDER)), files=files)
+        vocabulary = tokenizer.info.vocabulary
         if set(range(described.rows, vocabulary.size)) - {vocabulary.mask_id, vocabulary.eos_id}:
             raise UserError(
                 f"{folder / 'tokenizer.json'} has more ids than the {described.rows:,} rows that {config} gives the "
@@ -53,7 +54,9 @@ class HuggingFaceSource:
             )
         if vocabulary.size > described.rows:
             notes.append(f"the embedding grows from {described.rows:,} to {vocabulary.size:,} rows, by its mean row")
-        return cls(name, folder, described, weights, owner, info, notes)
+        scratch = Path(tempfile.mkdtemp(prefix="mdlm-tokenizer-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        return cls(name, folder, described, weights, tokenizer, scratch, notes)
 
     @property
     def config(self) -> Config:
@@ -71,8 +74,21 @@ class HuggingFaceSource:
         return self.described.usage.seq_len
 
     @property
+    def tokenizer_owner(self) -> Path:
+        return self.tokenizer.owner(str(self.scratch))
+
+    @property
+    def prefix(self) -> list[int]:
+        from tokenizers import Tokenizer
+
+        if self.trained_length:
+            return []
+        encoded = Tokenizer.from_buffer(self.tokenizer.files["tokenizer.json"]).encode("a")
+        return list(encoded.ids[: encoded.special_tokens_mask.index(0)]) if 0 in encoded.special_tokens_mask else []
+
+    @property
     def vocabulary(self) -> Vocabulary:
-        return self.tokenizer_info.vocabulary
+        return self.tokenizer.info.vocabulary
 
     @property
     def rows(self) -> int:
@@ -86,11 +102,11 @@ class HuggingFaceSource:
 
     def check_tokenizer(self, data: Path) -> None:
         theirs = TokenizerInfo.read(data / FOLDER)
-        if theirs.fingerprint != self.tokenizer_info.fingerprint:
+        if theirs.fingerprint != self.tokenizer.info.fingerprint:
             name = self.path if "@" in self.name else self.name  # --tokenizer takes no revision
             raise UserError(
                 f"data.path={data} was prepared with the tokenizer {theirs}, but {self.name} has "
-                f"{self.tokenizer_info}; prepare the data with --tokenizer {name}"
+                f"{self.tokenizer.info}; prepare the data with --tokenizer {name}"
             )
 
     @torch.no_grad()

@@ -42,9 +42,17 @@ def write_tokenizer(owner: Path, out: Path, longest: int, trained_here: bool) ->
     write_json(out / "tokenizer_config.json", settings)
     if (folder / "chat_template.jinja").exists():
         shutil.copyfile(folder / "chat_template.jinja", out / "chat_template.jinja")
-    if (folder / "additional_chat_templates").is_dir():
-        shutil.copytree(folder / "additional_chat_templates", out / "additional_chat_templates")
     return backend.token_to_id(settings["bos_token"]) if "bos_token" in settings else None
+
+
+def has_qwen_rules(owner: Path) -> bool:
+    """Version 5 gives any model of the type qwen2 these rules, whatever its tokenizer.json says."""
+    path = owner / FOLDER / "tokenizer.json"
+    rules = read_json(path) if path.exists() else {}
+    splits = (rules.get("pre_tokenizer") or {}).get("pretokenizers") or [{}]
+    return rules.get("normalizer") == {"type": "NFC"} and r"\p{L}+|\p{N}| ?" in splits[0].get("pattern", {}).get(
+        "Regex", ""
+    )
 
 
 def _spelled(token: Any) -> Any:

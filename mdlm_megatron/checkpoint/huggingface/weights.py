@@ -1,6 +1,7 @@
 """Reads boxes of a model's safetensors files, after checking every name and shape against its config."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from mdlm_megatron.errors import UserError
 Box = tuple[slice, ...]
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_ROWS_AT_ONCE = 1024
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class _Entry:
         with _opened(self.path) as file:
             return file.get_slice(self.name)[box]
 
-    def in_parts(self, rows: range) -> Iterator[Tensor]:
-        return (self.read((slice(at, min(at + _ROWS_AT_ONCE, rows.stop)),)) for at in rows[::_ROWS_AT_ONCE])
+    def in_parts(self, rows: range, columns: Box = ()) -> Iterator[Tensor]:
+        step = max(_ELEMENTS_AT_ONCE // math.prod(self.shape[1:]), 1)
+        return (self.read((slice(at, min(at + step, rows.stop)), *columns)) for at in rows[::step])
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,10 @@ class Weights:
         """With the box at `offset`. A row past the stored ones is their mean, whose logit is the mean logit."""
         entry = self.entries[name]
         rows, *columns = (slice(at, at + size) for at, size in zip(offset, target.shape, strict=True))
-        stored = range(entry.shape[0])[rows]
-        if stored:
-            target[: len(stored)] = entry.read((slice(stored.start, stored.stop), *columns))
+        stored, done = range(entry.shape[0])[rows], 0
+        for part in entry.in_parts(stored, tuple(columns)):
+            target[done : done + len(part)] = part
+            done += len(part)
         if len(stored) < len(target):
             total = sum(part.double().sum(0) for part in entry.in_parts(range(entry.shape[0])))
             target[len(stored) :] = torch.as_tensor(total / entry.shape[0]).to(self.dtype(name))[tuple(columns)]
