@@ -41,6 +41,10 @@ class ModelSource(Protocol):
         """The tokens that a model from elsewhere expects before a text."""
 
     @property
+    def stops(self) -> list[int]:
+        """The end-of-text token, and any others that a model from elsewhere ends its text with."""
+
+    @property
     def vocabulary(self) -> Vocabulary:
         """The tokenizer's."""
 
@@ -86,6 +90,10 @@ class CheckpointSource:
     @property
     def prefix(self) -> list[int]:
         return []
+
+    @property
+    def stops(self) -> list[int]:
+        return [self.vocabulary.eos_id]
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -9,7 +9,7 @@ from mdlm_megatron.cli.model_options import add_model_arguments, as_json, check_
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--data", metavar="DIR", type=Path, required=True, help="a folder written by mdlm prepare")
+    add("--data", metavar="DIR", required=True, help="a dataset of any format that training reads, local or remote")
     add("--split", default="val", help="val (the default) or train")
     add("--samples", metavar="N", type=int, help="use a fixed random subset; default: every sample")
     add("--orders", metavar="K", type=int, help="orders per sample, for any-order models (default: 4)")

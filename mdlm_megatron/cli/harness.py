@@ -1,6 +1,7 @@
 """Run tasks of lm-evaluation-harness, and save the decoding settings with the results."""
 
 import json
+import random
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,8 +68,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _load_tasks(names: list[str], folder: Path | None, unsafe: bool) -> tuple[Any, list[Any]]:
+    import numpy as np
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
     from lm_eval.tasks import TaskManager
 
+    # As the harness does before it loads tasks itself: some shuffle their choices as they load.
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
     names = [name.strip() for name in names]
     if folder and not folder.is_dir():
         raise UserError(f"--include-path {folder} is not a folder")

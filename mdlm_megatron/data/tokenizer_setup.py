@@ -92,7 +92,8 @@ def _trained_mask(tokenizer: Any, model_config: dict[str, Any], source: str) -> 
         model_config.get("mask_token_id"),
         model_config.get("embedding_size") or model_config.get("vocab_size"),
     )
-    if model_config.get("model_type") not in _MASKED_MODELS or wanted is None:
+    masked = model_config.get("model_type") in _MASKED_MODELS or model_config.get("is_causal") is False
+    if not masked or wanted is None:
         return None
     if type(wanted) is not int or type(rows) is not int or not 0 <= wanted < rows:
         raise UserError(f"{source}/config.json: mask_token_id={wanted} is not one of the embedding's {rows} rows")

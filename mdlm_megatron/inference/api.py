@@ -17,7 +17,7 @@ from mdlm_megatron.config.layout import resolve_parallel, world_size
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.console import Progress, say
 from mdlm_megatron.data.chat_prompts import with_template
-from mdlm_megatron.data.manifest import Manifest
+from mdlm_megatron.data.evaluated import EvaluatedData
 from mdlm_megatron.data.records import checked_text
 from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.diffusion.trajectory import GIVEN
@@ -79,7 +79,7 @@ class Model:
         _check_choice("train.precision", precision, ("auto", "fp32", "bf16"))
         self.device = resolve_device(device, 1 if member else world_size(self.layout))
         self.precision = {"cpu": "fp32", "cuda": "bf16"}[self.device] if precision == "auto" else precision
-        usual = source.trained_length or min(self.limit, _USUAL_LENGTH)
+        self._usual_length = usual = source.trained_length or min(self.limit, _USUAL_LENGTH)
         fitting = min(max(_TOKENS_PER_BATCH // usual, 1), _MOST_SAMPLES_PER_BATCH)
         self.batch_size = fitting if batch_size is None else _at_least("batch_size", batch_size, 1)
         self._reader, self._key = Reader(self.tokenizer, self.limit, source.rows), uuid.uuid4()
@@ -135,8 +135,8 @@ class Model:
 
     def decoding(self, **asked: Any) -> Decoding:
         """The options that `generate` would decode with."""
-        eos, more = self.vocabulary.eos_id, _listed(asked.get("stop"))
-        asked["stop"] = [*([] if asked.pop("ignore_eos", False) else [eos]), *map(self._stop_token, more)]
+        own = [] if asked.pop("ignore_eos", False) else self.source.stops
+        asked["stop"] = [*own, *map(self._stop_token, _listed(asked.get("stop")))]
         return resolve_decoding(self.config, self.vocabulary, asked)
 
     def generate_records(
@@ -205,20 +205,18 @@ class Model:
     def evaluate(
         self, data: str | Path, split: str = "val", samples: int | None = None, orders: int | None = None
     ) -> Result:
-        """The bound on a prepared split, or on `samples` of its samples. Any-order models try `orders` orders each."""
-        manifest, objective = Manifest.find(Path(data), "--data "), self.config.objective
-        _check_choice("--split", split, list(manifest.splits))
-        self.source.check_tokenizer(Path(data))
+        """The bound on a split, or on `samples` of its samples. Any-order models try `orders` orders each."""
+        objective, owner = self.config.objective, self.source.tokenizer_owner
+        asked = EvaluatedData.find(str(data), split, owner, self._usual_length, self.config.data.per_document)
+        self.source.check_tokenizer(asked.tokenizer_owner)
         if orders is not None and objective.name != "any_order":
             raise UserError(f"orders has no meaning for a model trained as {objective.name}; leave it out")
         draws = _at_least("orders", 4 if orders is None else orders, 1) if objective.name == "any_order" else 1
         limit = None if samples is None else _at_least("samples", samples, 1)
-        length = self.source.trained_length or min(manifest.seq_len, self.limit)
-        found = self.start().call(
-            _call, self._key, "evaluate", Path(data), split, length, self.batch_size, limit, draws
-        )
+        length = self.source.trained_length or min(asked.stored_len, self.limit)
+        found = self.start().call(_call, self._key, "evaluate", asked, length, self.batch_size, limit, draws)
         config = self.config.replace(data=self.config.data.replace(seq_len=length))
-        return results.evaluation(found, config, manifest.splits[split], draws)
+        return results.evaluation(found, config, asked.info, draws)
 
     def _in_rounds[T](
         self, method: str, items: list[T], batches: int, arguments: tuple[Any, ...], shown: bool = True

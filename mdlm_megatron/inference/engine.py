@@ -1,12 +1,14 @@
 """One rank's side of a loaded model. DP replicas split the work, and every rank gets all results."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from itertools import batched
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from mdlm_megatron.checkpoint.source import ModelSource
@@ -14,9 +16,10 @@ from mdlm_megatron.checkpoint.tensors import model_weights
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.config.schema import ParallelConfig
-from mdlm_megatron.data.dataset import Dataset
+from mdlm_megatron.data.evaluated import EvaluatedData
 from mdlm_megatron.data.tokenizer import Tokenizer, load_tokenizer
 from mdlm_megatron.diffusion.samples import Samples
+from mdlm_megatron.errors import UserError
 from mdlm_megatron.inference.bound import Estimate
 from mdlm_megatron.inference.canvas import Canvas, Trajectory
 from mdlm_megatron.inference.decoding import decode
@@ -31,6 +34,8 @@ from mdlm_megatron.parallel.job import Device, Member
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
 from mdlm_megatron.parallel.world import join
 
+_MOST_COMPILED_SHAPES = 128
+
 
 class Engine:
     def __init__(
@@ -39,6 +44,8 @@ class Engine:
         self._trained, self._vocabulary = source.config, replace(source.vocabulary, size=source.rows)
         self._objective = build_objective(self._trained.objective, self._vocabulary)
         self._tokenizer_owner = source.tokenizer_owner
+        if device == "cuda":  # requests come in many shapes, and FlexAttention raises once it has compiled too many
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
         with ExitStack() as stack:
             self._world = stack.enter_context(join(member, layout, device))
             chunks = build_chunks(self._world, self._trained.model, self._vocabulary, kernels)
@@ -87,20 +94,25 @@ class Engine:
         scorer = Likelihoods(self._pipeline, self._objective.bound(), most, budget)
         return self._merged(scorer.of(self._share(questions), draws, seed, greedy))
 
-    def evaluate(
-        self, folder: Path, split: str, length: int, batch_size: int, limit: int | None, draws: int
-    ) -> Evaluation:
-        dataset = Dataset(folder, split, length, self._trained.data.per_document)
-        return evaluate(self._pipeline, self._objective, dataset, batch_size, limit, draws)
+    def evaluate(self, data: EvaluatedData, length: int, batch_size: int, limit: int | None, draws: int) -> Evaluation:
+        return evaluate(self._pipeline, self._objective, data.open(length), batch_size, limit, draws)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._tokenizer_owner)
 
     def _share[T](self, items: Sequence[T]) -> Sequence[T]:
-        """May be empty."""
+        """May be empty. In an outer job each rank brings its own copy of `items`."""
+        if self._world.size > 1 and len(set(self._world.gather(_digest(items)))) > 1:
+            raise UserError("the ranks of this job were given different requests; give all the same, in one order")
         return items[self._world.dp_rank :: self._world.dp_size]
 
     def _merged[T](self, results: list[T]) -> list[T]:
         shares = [share for share in self._world.gather(results if self._world.speaks else None) if share is not None]
         return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+
+
+def _digest(items: Sequence[Any]) -> str:
+    values = [getattr(item, field.name) for item in items for field in fields(item)]
+    plain = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+    return hashlib.sha256(repr(plain).encode()).hexdigest()

@@ -57,7 +57,7 @@ def evaluation(found: "Evaluation", trained: Config, split: SplitInfo, orders: i
             f"{prefix}nelbo": finite(estimate.nelbo),
             f"{prefix}stderr": estimate.stderr,
             f"{prefix}perplexity": math.exp(min(estimate.nelbo, 700)),
-            f"{prefix}bits_per_byte": split.bits_per_byte(estimate.nelbo),
+            f"{prefix}bits_per_byte": split.bits_per_byte(estimate.nelbo) if split.text_bytes else None,
         }
 
     objective = trained.objective

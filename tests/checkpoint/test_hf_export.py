@@ -160,7 +160,7 @@ def test_no_way_of_loading_gives_a_causal_model(name, runs, used):
     for way in loaded:
         assert_close(logp(ways[way], runs[name]), logp(used[name]["alone"][0], runs[name]))
     best = logp(used[name]["alone"][4], runs[name])[-1].max(0)
-    assert used[name]["fill-mask"] == [best.indices, pytest.approx(best.values.exp(), abs=1e-4)]
+    assert used[name]["fill-mask"] == [best.indices.item(), pytest.approx(best.values.exp().item(), abs=1e-4)]
     assert used[name]["bfloat16"] == 2
     assert "trust_remote_code=True" in ways["LlamaForCausalLM True"]
 

@@ -14,6 +14,7 @@ from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.data.tokenizer_setup import store_tokenizer
+from mdlm_megatron.inference.api import Model
 from mdlm_megatron.vocabulary import Vocabulary
 from tests import reference
 from tests.checkpoint.hf_models import (
@@ -197,8 +198,9 @@ def test_the_objective_and_the_markers_can_be_chosen(bpe, tmp_path, capsys):
     assert (found.vocabulary.mask_id, found.rows) == (1, IDS)
     mdlm("import", tmp_path / "block", "--out", tmp_path / "eight", "--objective", "block", "--block-size", "8")
     assert find_model(tmp_path / "eight").config.sample.block_size == 8
-    edit_config(tmp_path / "source", is_causal=False)
-    assert find_model(tmp_path / "source").config.objective.name == "mdlm"
+    edit_config(tmp_path / "source", is_causal=False, mask_token_id=1)
+    found = find_model(tmp_path / "source")
+    assert (found.config.objective.name, found.vocabulary.mask_id) == ("mdlm", 1)
 
 
 def test_a_sentencepiece_class_needs_only_its_tokenizer_json(bpe, tmp_path):
@@ -219,6 +221,14 @@ def test_the_markers_of_a_lone_tokenizer_json_come_from_the_models_config(bpe, t
     mdlm("import", tmp_path / "source", "--out", tmp_path / "out", "--objective", "mdlm", "--mask-token", "</s>")
     (tmp_path / "out" / "tokenizer_config.json").unlink()
     assert find_model(tmp_path / "out").vocabulary == Vocabulary(IDS, mask_id=0, eos_id=1)
+
+
+def test_an_import_stops_at_every_end_token_of_its_own(bpe, tmp_path):
+    stock_model(tmp_path / "source", bpe, "llama", tied=True, eos_token_id=[1, 50])  # 50 is an ordinary token
+    mdlm("import", tmp_path / "source", "--out", tmp_path / "out")
+    model = Model(tmp_path / "out", device="cpu")
+    assert model.decoding(length=1, stop=7).stop == (0, 1, 7)
+    assert model.decoding(length=1, ignore_eos=True).stop == ()
 
 
 @given(st.data())

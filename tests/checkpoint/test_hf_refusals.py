@@ -67,6 +67,7 @@ def refused(tmp_path, capsys):
         ("llama", {"num_hidden_layers": 10**12}, "no tensor model.layers.2."),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs"),
         ("llama", {"mdlm": {"format_version": 2}}, "upgrade"),
+        ("llama", {"is_causal": False}, "names no mask token"),
         ("mistral", {"sliding_window": 16}, "sliding_window=16"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types="),
         ("qwen2", {"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "=8"),
@@ -133,6 +134,10 @@ def test_pickled_weights_are_not_loaded(copy, refused):
 def test_a_tokenizer_with_more_ids_than_rows_is_refused(bpe, tmp_path, refused):
     stock_model(tmp_path / "source", bpe, "llama", tied=True, vocab_size=290)
     assert "tokenizer.json has more ids" in refused(tmp_path / "source")
+
+
+def test_a_diffusion_model_keeps_the_mask_that_it_was_trained_with(saved, refused):
+    assert "trained with mask_token_id=307" in refused(saved / "llada", "--mask-token", "<unused>")
 
 
 def test_data_with_another_tokenizer_is_refused(saved, data):

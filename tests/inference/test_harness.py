@@ -14,13 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm_megatron import load
+from mdlm_megatron.checkpoint.source import find_model
 from mdlm_megatron.cli import main
+from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.inference.engine import Engine
 from mdlm_megatron.inference.likelihood import masks
+from mdlm_megatron.inference.requests import Question
 from mdlm_megatron.model.language_model import DiffusionLM
+from mdlm_megatron.parallel.job import Member
 from tests import reference
 from tests.checkpoint.hf_models import stock_model
 from tests.inference.test_commands import literal_of
+from tests.ranks import on_ranks
 from tests.runs import train
 
 OBJECTIVES = ["any_order", "causal", "mdlm", "block"]
@@ -112,6 +118,18 @@ def test_answers_of_one_token_share_one_pass(objective, trained, monkeypatch):
     with load(trained(objective), device="cpu") as model:
         model.likelihoods([([*context], [letter]) for context in (b"one ", b"other ") for letter in b"ABCD"])
     assert rows == [2]
+
+
+def ask_something_else(world, run):
+    source = find_model(run)
+    engine = Engine(Member(world.rank, 2, world.rank, None), source, world.layout, "cpu", Kernels())
+    with pytest.raises(UserError, match="different requests"):
+        engine.likelihoods([Question((1, 2 + world.rank), ((3,),))], 1, 0, True, 1, 16)
+    engine.close()
+
+
+def test_ranks_with_different_requests_are_refused(trained):
+    on_ranks(ask_something_else, trained("mdlm"), dp=2, sequence=False)
 
 
 def test_a_stop_text_ends_decoding_early_and_changes_no_text(trained):

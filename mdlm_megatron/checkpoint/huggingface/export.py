@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from mdlm_megatron.checkpoint.huggingface.card import model_card
 from mdlm_megatron.checkpoint.huggingface.config import Described
-from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, INDEX, WEIGHTS, read_json, write_json
+from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, GENERATION, INDEX, WEIGHTS, write_json
 from mdlm_megatron.checkpoint.huggingface.names import EMBEDDING, HEAD, Shape, output_biases, shapes
 from mdlm_megatron.checkpoint.huggingface.settings import MODULE, describe, generation_config, model_config
 from mdlm_megatron.checkpoint.huggingface.source import HuggingFaceSource
@@ -57,28 +58,30 @@ def export(
     if out.exists() and out.samefile(source.path):
         raise UserError(f"--out {out} is the model itself; choose another")
     out = out.resolve()
-    partial, old = (out.with_name(f".{out.name}.{os.getpid()}.{end}") for end in ("partial", "replaced"))
+    partial, whole, old = (
+        out.with_name(f".{out.name}.{os.getpid()}.{end}") for end in ("partial", "whole", "replaced")
+    )
     try:
         partial.mkdir(parents=True)
         _write(source, partial, dtype, shard_bytes)
+        publish(partial, whole)  # the slow part, while the old folder is still in its place
         check_destination(out, overwrite)
         if out.exists() and any(out.iterdir()):
             out.replace(old)
-        publish(partial, out)
+        publish(whole, out)
     finally:
         if old.exists() and not out.exists():
             old.replace(out)
-        for folder in (partial, old):
+        for folder in (partial, whole, old):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _write(source: ModelSource, folder: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
     tensors: Weights | WholeTensors
-    generation = {}
+    generation: dict[str, Any] = {}
     if isinstance(source, HuggingFaceSource):
         described, tensors = replace(source.described, rows=source.rows), source.weights
-        if (source.path / "generation_config.json").exists():
-            generation = read_json(source.path / "generation_config.json")
+        generation = source.generation
     else:
         described = describe(source.config, source.rows, has_qwen_rules(source.tokenizer_owner))
         tensors = WholeTensors(source.path)
@@ -89,7 +92,7 @@ def _write(source: ModelSource, folder: Path, dtype: torch.dtype | None, shard_b
     stored_as = str(planned[EMBEDDING][1]).removeprefix("torch.")
     write_json(folder / CONFIG, model_config(described, source.vocabulary, bos, stored_as))
     if described.usage.objective.name == "causal":
-        write_json(folder / "generation_config.json", generation_config(generation, source.vocabulary, bos))
+        write_json(folder / GENERATION, generation_config(generation, source.vocabulary, bos))
     else:
         shutil.copyfile(Path(__file__).with_name(f"{MODULE}.py"), folder / f"{MODULE}.py")
     (folder / "README.md").write_text(model_card(described), encoding="utf-8")

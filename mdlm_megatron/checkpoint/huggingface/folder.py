@@ -9,12 +9,13 @@ from mdlm_megatron.errors import UserError
 from mdlm_megatron.textfile import read_text
 
 CONFIG = "config.json"
+GENERATION = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _SMALL_FILES = [
-    *(CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "added_tokens.json", "special_tokens_map.json"),
+    *(CONFIG, INDEX, GENERATION, "chat_template.jinja", "added_tokens.json", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
 ]
 

@@ -1,17 +1,18 @@
 """A Hugging Face folder as a `ModelSource`."""
 
 import atexit
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from mdlm_megatron.checkpoint.huggingface.config import Described, read_config
-from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, fetch_rest, find_config, read_json
+from mdlm_megatron.checkpoint.huggingface.folder import CONFIG, GENERATION, fetch_rest, find_config, read_json
 from mdlm_megatron.checkpoint.huggingface.weights import Weights
 from mdlm_megatron.config.schema import Architecture, Config
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
@@ -31,6 +32,7 @@ class HuggingFaceSource:
     name: str
     path: Path
     described: Described
+    generation: dict[str, Any]
     weights: Weights
     tokenizer: TokenizerFiles
     scratch: Path
@@ -41,6 +43,7 @@ class HuggingFaceSource:
         config = find_config(name, setting)
         folder, described = config.parent, read_config(config)
         fetch_rest(name, setting, folder)
+        generation = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
         weights = Weights.open(folder, described.architecture, described.rows)
         with tempfile.TemporaryDirectory() as owner:
             notes = _store_tokenizer(folder, Path(owner), mask_token, eos_token)
@@ -52,11 +55,13 @@ class HuggingFaceSource:
                 f"{folder / 'tokenizer.json'} has more ids than the {described.rows:,} rows that {config} gives the "
                 "embedding; use the model's own tokenizer"
             )
+        if described.usage.objective.name != "causal":
+            _check_trained_mask(config, vocabulary.mask_id)
         if vocabulary.size > described.rows:
             notes.append(f"the embedding grows from {described.rows:,} to {vocabulary.size:,} rows, by its mean row")
         scratch = Path(tempfile.mkdtemp(prefix="mdlm-tokenizer-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        return cls(name, folder, described, weights, tokenizer, scratch, notes)
+        return cls(name, folder, described, generation, weights, tokenizer, scratch, notes)
 
     @property
     def config(self) -> Config:
@@ -87,6 +92,15 @@ class HuggingFaceSource:
         return list(encoded.ids[: encoded.special_tokens_mask.index(0)]) if 0 in encoded.special_tokens_mask else []
 
     @property
+    def stops(self) -> list[int]:
+        named, vocabulary = self.generation.get("eos_token_id"), self.vocabulary
+        # transformers writes a class's default there too, which may be an ordinary token.
+        added = json.loads(self.tokenizer.files["tokenizer.json"])["added_tokens"]
+        special = [token["id"] for token in added if token["special"] and token["id"] != vocabulary.mask_id]
+        listed = named if isinstance(named, list) else [named]
+        return list(dict.fromkeys([vocabulary.eos_id, *(token for token in special if token in listed)]))
+
+    @property
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.info.vocabulary
 
@@ -115,6 +129,17 @@ class HuggingFaceSource:
             item.flat.zero_()
             for piece in item.pieces:
                 self.weights.fill(piece.view(item.flat), piece.name, piece.offset)
+
+
+def _check_trained_mask(config: Path, mask_id: int) -> None:
+    """With another token for its mask, a diffusion model would run, and give nonsense."""
+    from tokenizers import Tokenizer
+
+    trained, own = read_json(config).get("mask_token_id"), config.with_name("tokenizer.json")
+    if trained not in (None, mask_id):
+        raise UserError(f"{config}: the model was trained with mask_token_id={trained}; leave out --mask-token")
+    if trained is None and not (own.is_file() and Tokenizer.from_file(str(own)).id_to_token(mask_id)):
+        raise UserError(f"{config}: the model is bidirectional but names no mask token; add its mask_token_id there")
 
 
 def _store_tokenizer(folder: Path, owner: Path, mask_token: str | None, eos_token: str | None) -> list[str]:
