@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 BLOCK = 128
+_MOST_VARIANTS = 64
 _SMALLEST_HEAD = 16  # that the CUDA kernel takes; zeros change no score
 
 
@@ -63,6 +64,8 @@ def flex_kernel(ranges: Tensor, keys: int) -> Callable[[Tensor, Tensor, Tensor],
         size = query.shape[-1]
         if size < _SMALLEST_HEAD:
             query, key, value = (F.pad(x, (0, _SMALLEST_HEAD - size)) for x in (query, key, value))
-        return _compiled()(query, key, value, block_mask=mask, scale=size**-0.5, enable_gqa=True)[..., :size]
+        # Also where the layers are told to run uncompiled, and for the many shapes of scoring and rollouts.
+        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+            return _compiled()(query, key, value, block_mask=mask, scale=size**-0.5, enable_gqa=True)[..., :size]
 
     return attend

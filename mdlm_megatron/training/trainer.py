@@ -111,6 +111,8 @@ class Trainer:
                         self._validate(step)
                     if healthy and is_due(step, config.log.sample_every):
                         self._examples(step)
+                    elif healthy and step == self.run.done_steps + 1 and 0 < config.log.sample_every <= last:
+                        self._examples(step, shown=False)  # if decoding fails here, then now and not hours in
                     # The checkpoint comes last: once it exists, all lines of its step do.
                     if save_due and (healthy or step == last):
                         self._save(step)
@@ -198,11 +200,13 @@ class Trainer:
             self.report.figures(step, **found.figures)
             self.report.note(f"step {step}: {found.line}")
 
-    def _examples(self, step: int) -> None:
+    def _examples(self, step: int, shown: bool = True) -> None:
         try:
-            self.report.examples(step, self.task.examples(step))
+            examples = self.task.examples(step)
         except RunError as error:  # logits that are not finite, on every rank; the next step will say more
             self.report.note(f"warning: no samples at step {step}: {error}")
+        else:
+            self.report.examples(step, examples if shown else [])
 
     def _save(self, step: int) -> None:
         self.report.before_checkpoint()

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from mdlm_megatron.checkpoint import save
 from mdlm_megatron.checkpoint.folder import Checkpoint, damage, step_folders
 from mdlm_megatron.cli import main
 from mdlm_megatron.errors import RunError, UserError
@@ -24,7 +25,7 @@ SPLIT = ("parallel.pp=2", "parallel.dp=2")
 
 @pytest.fixture(scope="module")
 def straight(data, tmp_path_factory):
-    return train(data, tmp_path_factory.mktemp("straight"))
+    return train(data, tmp_path_factory.mktemp("straight"), "checkpoint.background=false")
 
 
 def steps_saved(run):
@@ -167,11 +168,19 @@ def test_a_full_disk_on_one_rank_is_named_and_leaves_the_rest_whole(data, straig
     assert_identical(train(data, run), straight)
 
 
-def test_a_background_save_holds_the_state_of_its_own_step(data, straight, tmp_path):
-    blocking = train(data, tmp_path / "blocking", "checkpoint.background=false")
-    for step in (4, 8):
-        ours, theirs = (rewound(run, tmp_path / f"{run.name}-{step}", step) for run in (straight, blocking))
-        torch.testing.assert_close(saved_tensors(ours), saved_tensors(theirs), rtol=0, atol=0)
+def test_a_background_save_is_unseen_until_whole_and_holds_its_own_step(data, straight, tmp_path, monkeypatch):
+    save_tensors = save.save_tensors
+
+    def late(held, folder, group):
+        if "step-00000004" in folder.name:
+            wait_until(lambda: '"step": 8' in (run / "metrics.jsonl").read_text())
+            assert not steps_saved(run)
+        save_tensors(held, folder, group)
+
+    monkeypatch.setattr(save, "save_tensors", late)
+    train(data, run := tmp_path / "run")
+    ours, theirs = (rewound(folder, tmp_path / f"{folder.name}-4", 4) for folder in (run, straight))
+    torch.testing.assert_close(saved_tensors(ours), saved_tensors(theirs), rtol=0, atol=0)
 
 
 def test_the_last_and_every_mth_are_kept(data, tmp_path):

@@ -3,6 +3,8 @@
 import functools
 import json
 import statistics
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -144,10 +146,50 @@ def test_another_kind_of_model_needs_force_and_another_kind_of_run_is_refused(gr
     assert "holds a run of `mdlm grpo`" in capsys.readouterr().err
     assert main(["train", str(forced / "config.yaml")]) == 2
     assert "run it with `mdlm grpo`" in capsys.readouterr().err
-    assert main(["submit", str(forced / "config.yaml"), "--nodes", "2", "--dry-run"]) == 0
+    assert (
+        main(
+            ["submit", str(forced / "config.yaml"), "--nodes", "2", "--dry-run", "parallel.dp=2", "train.micro_batch=4"]
+        )
+        == 0
+    )
     assert "mdlm_megatron grpo)" in capsys.readouterr().out
     grpo(tmp_path / "branch", f"run.branch_from={step_folder(finished('alone', 'cool'), 2)}", "grpo.beta=1", status=2)
     assert "has no reference" in capsys.readouterr().err
+
+
+def test_a_run_starts_from_an_export_and_is_exported(grpo, finished, start, tmp_path):
+    assert main(["export", str(start), "--out", str(tmp_path / "start")]) == 0
+    run = grpo(tmp_path / "run", f"model.init_from={tmp_path / 'start'}", *POLICIES["warm"].split())
+    assert figures(run) == figures(finished("alone", "warm"))
+    assert main(["export", str(run), "--out", str(tmp_path / "policy")]) == 0
+    with load(run) as native, load(tmp_path / "policy") as exported:
+        assert exported.generate(PROMPTS, 6) == native.generate(PROMPTS, 6)
+
+
+def test_messages_and_chat_prompts_go_through_the_template(grpo, tmp_path):
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "is"}] for text in PROMPTS]
+    (path := tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    options = ["--tokenizer", "bytes", "--seq-len", "16", "--val-fraction", "0", "--chat-template", str(template)]
+    assert main(["prepare", str(path), "--out", str(tmp_path / "data"), *options, "--workers", "1"]) == 0
+    tuned = train(
+        tmp_path / "data", tmp_path / "tuned", "objective.name=any_order", "train.steps=1", "train.global_batch=2"
+    )
+    (plain := tmp_path / "plain.txt").write_text("".join(f"{text}|\n" for text in PROMPTS))
+    settings = (f"model.init_from={tuned}", "train.steps=1", "data.val_path=null")
+    expected = figures(grpo(tmp_path / "plain", *settings, f"data.path={plain}"))
+    assert figures(grpo(tmp_path / "messages", *settings, f"data.path={path}")) == expected
+    assert figures(grpo(tmp_path / "chat", *settings, "grpo.chat=true")) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-4), ("bf16", 0.3)])
+def test_on_a_gpu_the_ratio_starts_at_1(finished, tmp_path, precision, limit):
+    # A process of its own: this one's Megatron has been adapted to the CPU.
+    settings = [f"run.dir={tmp_path}", "run.device=cuda", f"train.precision={precision}", "train.compile=auto"]
+    config = finished("alone", "warm") / "config.yaml"
+    subprocess.run([sys.executable, "-m", "mdlm_megatron", "grpo", config, *settings], check=True)
+    assert max(line["ratio_error_max"] for line in records(tmp_path)) < limit
 
 
 def test_prompts_in_other_forms_give_the_same_run(grpo, finished, prompts, tmp_path):
