@@ -31,7 +31,8 @@ class Specials:
         self.alias = re.compile(f"(<{secret}\\d+>)")
         self._spelled = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))))
         self._starts = re.compile(f"(?=(?:{self._spelled.pattern}|{_ESCAPE})).", re.DOTALL)
-        self._tokenizer, self._real = tokenizer, None
+        self._tokenizer = tokenizer
+        self._real: np.ndarray | None = None  # by the copy's ids
         if added:
             self._learn_aliases(stored, added)
 
