@@ -109,7 +109,11 @@ class RunLock:
         if _try_lock(self._descriptor, fcntl.LOCK_EX) is False:
             os.close(self._descriptor)
             raise _in_use(self._run_dir, holder(self._run_dir) or "one that has just started")
-        self._write(0)
+        try:
+            self._write(0)
+        except OSError as error:
+            os.close(self._descriptor)
+            raise OSError(error.errno, error.strerror, str(self._path)) from None
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
         return self
