@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,7 @@ class Saver:
         self._world, self._run_dir, self._config = world, run_dir, config
         self._lock = lock
         # A group of its own, since the thread's collectives would interleave with training's in any order.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(minutes=world.layout.timeout_minutes))
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(minutes=world.layout.timeout_minutes))
         self._thread = ThreadPoolExecutor(1, "saver", initializer=world.use_device)
         self._saving: Future[None] | None = None
         self._unproven = False

@@ -5,32 +5,39 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
+from mdlm_megatron.cli import (
+    doctor,
+    evaluate,
+    export,
+    grpo,
+    harness,
+    import_,
+    plan,
+    plot,
+    prepare,
+    sample,
+    score,
+    submit,
+    train,
+)
 from mdlm_megatron.errors import RunError, Stopped, UserError, may_pass
 from mdlm_megatron.parallel.job import is_lead
 
-_ORDER = (
-    "prepare",
-    "train",
-    "grpo",
-    "submit",
-    "plot",
-    "eval",
-    "harness",
-    "sample",
-    "score",
-    "import",
-    "export",
-    "plan",
-    "doctor",
-)
-_MODULES = {"eval": "evaluate", "import": "import_"}
 _COMMANDS = {
-    name: import_module(f"{__name__}.{_MODULES.get(name, name)}")
-    for name in _ORDER
-    if find_spec(f"{__name__}.{_MODULES.get(name, name)}")
+    "prepare": prepare,
+    "train": train,
+    "grpo": grpo,
+    "submit": submit,
+    "plot": plot,
+    "eval": evaluate,
+    "harness": harness,
+    "sample": sample,
+    "score": score,
+    "import": import_,
+    "export": export,
+    "plan": plan,
+    "doctor": doctor,
 }
 
 

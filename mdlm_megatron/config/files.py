@@ -117,7 +117,8 @@ def _parse(overrides: Sequence[str]) -> Settings:
 
 def _flow(key: str, value: str) -> Any:
     try:
-        return _nested(yaml.compose(value, yaml.BaseLoader), key)
+        node = yaml.compose(value, yaml.BaseLoader)
+        return node and _nested(node, key)
     except yaml.YAMLError as error:
         raise UserError(f"{key}={value} is not valid YAML: {getattr(error, 'problem', error)}") from None
 

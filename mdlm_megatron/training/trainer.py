@@ -216,7 +216,7 @@ class Trainer:
         )
         held = [*self.optimizer.state(), *held_scales(self.world, self.chunks), *self.task.held]
         saving = self.saver.save(info, held, run.data.tokenizer_owner)
-        saving.add_done_callback(lambda done: done.exception() or self.report.after_checkpoint())
+        saving.add_done_callback(lambda done: None if done.exception() else self.report.after_checkpoint())
         heartbeat()
 
     def _diverged(self, what: str) -> RunError:

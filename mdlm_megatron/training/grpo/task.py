@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -75,10 +76,10 @@ class Grpo:
             config.train.micro_batch or 1,
         )
         batches, device = [self._pipeline.fit(part.batch) for part in drawn], self._pipeline.world.device
-        reference = (self._reference and self._reference.logp(batches)) or [None] * len(drawn)
+        reference = self._reference.logp(batches) if self._reference else []
         losses = [
             PolicyLoss(part.advantages.to(device), part.logp.to(device), logp, grpo.clip, grpo.beta)
-            for part, logp in zip(drawn, reference, strict=True)
+            for part, logp in zip_longest(drawn, reference)
         ]
         for update in range(grpo.updates):
             yield partial(self._backward, batches, losses, first=update == 0)
