@@ -13,7 +13,7 @@ COPY tests tests
 # mosaicml-streaming's upper bounds would replace the image's numpy, or clash with its pip constraints. So it goes in
 # without them, after the packages that it imports.
 RUN pip install --no-cache-dir megatron-core==0.21.0 pydantic pyyaml pytest tokenizers tqdm 'transformers<5' xxhash \
-        boto3 brotli catalogue python-snappy zstd \
+        boto3 brotli catalogue python-snappy zstd jinja2 pyarrow safetensors wandb zstandard \
     && pip install --no-cache-dir --no-deps mosaicml-streaming==0.13.0 \
     && pip install --no-cache-dir --no-deps --editable . \
     && python -c "import streaming, mdlm_megatron.cli"

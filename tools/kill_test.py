@@ -27,8 +27,9 @@ from mdlm_megatron.data.prepare import prepare
 
 _CONFIG = Path(__file__).parents[1] / "configs" / "tiny.yaml"
 _MODEL = ["model.layers=2", "model.hidden=64", "train.global_batch=8", "train.micro_batch=null", "eval.samples=8"]
-_RHYTHM = ["checkpoint.every=3", "checkpoint.keep_last=2", "eval.every=5", "log.every=1", "parallel.timeout_minutes=5"]
-_STEPS_PER_KILL = 12
+_RHYTHM = ["checkpoint.every=3", "checkpoint.keep_last=2", "eval.every=5", "log.every=1", "run.device=cpu"]
+_MDLM = [sys.executable, "-m", "mdlm_megatron"]
+_STEPS_PER_KILL = 20
 
 
 def logged(run: Path) -> list[tuple[int, float, float]]:
@@ -45,46 +46,109 @@ def final_tensors(run: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def kill_once(command: list[str], run: Path, during_save: bool, rng: random.Random) -> tuple[str, bool]:
-    """Returns what happened, and whether an unfinished checkpoint was left."""
+def output(*command: str) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+class LocalJob:
+    """Started again after each kill."""
+
+    def __init__(self, arguments: list[str], run: Path) -> None:
+        self._arguments, self._run = arguments, run
+
+    def start(self) -> None:
+        environment = os.environ | {"TMPDIR": str(self._run.parent)}  # a killed launcher leaves its temporary folder
+        self._job = psutil.Popen([*_MDLM, "train", *self._arguments], start_new_session=True, env=environment)
+
+    def alive(self) -> bool:
+        return self._job.poll() is None
+
+    def ranks(self) -> list[psutil.Process]:
+        return [process for process in self._job.children(recursive=True) if process.ppid() != self._job.pid]
+
+    def kill(self, rank: psutil.Process | None) -> None:
+        if rank:
+            rank.kill()
+            self._job.wait()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._job.pid, signal.SIGKILL)
+        self._job.wait()
+
+    def finish(self) -> None:
+        output(*_MDLM, "train", *self._arguments)
+
+
+class SlurmJob:
+    """Submitted once, on nodes that are all this machine. It restarts itself."""
+
+    def __init__(self, arguments: list[str], run: Path, nodes: int) -> None:
+        self._id, self._config = output(*_MDLM, "submit", *arguments, f"--nodes={nodes}"), run / "slurm/001/config.yaml"
+        self._asked = 0.0
+        self._ranks: list[psutil.Process] = []
+
+    def start(self) -> None:
+        pass
+
+    def alive(self) -> bool:
+        if time.monotonic() - self._asked < 2:
+            return True
+        self._asked = time.monotonic()
+        return self._state() in ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
+
+    def ranks(self) -> list[psutil.Process]:
+        command = [*_MDLM[1:], "train", str(self._config)]
+        self._ranks = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[1:] == command]
+        return self._ranks
+
+    def kill(self, rank: psutil.Process | None) -> None:
+        victims = [rank] if rank else self._ranks
+        for victim in victims:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.kill()
+
+    def finish(self) -> None:
+        while self.alive():
+            time.sleep(2)
+        if self._state() != "COMPLETED":
+            sys.exit(f"the job ended as {self._state()}")
+
+    def _state(self) -> str:
+        return output("squeue", "--noheader", "--states=all", f"--jobs={self._id}", "--format=%T")
+
+
+def kill_once(job: LocalJob | SlurmJob, run: Path, starts: int, during_save: bool, rng: random.Random) -> bool:
+    """`starts` have gone before. Returns whether a checkpoint was unfinished."""
 
     def saving() -> set[Path]:
         return set((run / "checkpoints").glob(".step-????????.partial"))
 
     def wait_for(condition: Callable[[], object]) -> None:
         while not condition():
-            if job.poll() is not None:
-                sys.exit(f"the job ended by itself, with status {job.returncode}; see {run.parent / 'log'}")
-            time.sleep(0.001)
-
-    def starts() -> int:
-        return len(history.read_bytes()) if history.exists() else 0
+            if not job.alive():
+                sys.exit("the job ended by itself")
+            time.sleep(0.002)
 
     history = run / "history.jsonl"
-    before, target = starts(), max(step_folders(run), default=0) + rng.randint(1, _STEPS_PER_KILL // 2)
-    environment = os.environ | {"TMPDIR": str(run.parent)}  # a killed launcher leaves its temporary folder
-    with (run.parent / "log").open("a") as log:
-        job = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, env=environment)
+    job.start()
+    rank = None
     try:
-        wait_for(lambda: starts() > before)
-        processes = psutil.Process(job.pid).children(recursive=True)
-        ranks = [process for process in processes if process.ppid() != job.pid]
-        stale = saving()
-        wait_for(lambda: any(step >= target for step, _, _ in logged(run)))
+        wait_for(lambda: history.exists() and history.read_text().count("\n") > starts)
+        ranks, stale, first = job.ranks(), saving(), max(step_folders(run), default=0)
+        # Some progress each time, or a SLURM job would rightly give up.
+        wait_for(lambda: max(step_folders(run), default=0) > first)
         if during_save:
             wait_for(lambda: saving() - stale)
-        time.sleep(rng.uniform(0, 0.02 if during_save else 0.1))
-        whole_job = not ranks or rng.random() < 0.5
-        if not whole_job:
-            rng.choice(ranks).kill()
-            job.wait()
+        time.sleep(rng.uniform(0, 0.03 if during_save else 0.3))
+        rank = rng.choice([None, None, *ranks])
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(job.pid, signal.SIGKILL)
-        job.wait()
+        job.kill(rank)
     torn = bool(saving() - stale)
-    what = f"{'the job' if whole_job else 'one rank'} at step {logged(run)[-1][0]}"
-    return f"{what}{', during a save' * torn}; checkpoints {sorted(step_folders(run))}", torn
+    when = f"at step {logged(run)[-1][0]}{', during a save' * torn}"
+    print(
+        f"kill {starts + 1}: {'one rank' if rank else 'all'} {when}; checkpoints {sorted(step_folders(run))}",
+        flush=True,
+    )
+    return torn
 
 
 def main(folder: Path, options: argparse.Namespace) -> None:
@@ -93,31 +157,15 @@ def main(folder: Path, options: argparse.Namespace) -> None:
     corpus.write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))
     prepare(Corpus([corpus]), folder / "data", "bytes", 32, val_fraction=0.05)
 
-    def command(run: Path) -> list[str]:
-        paths = [
-            f"data.path={folder / 'data'}",
-            f"run.dir={run}",
-            f"train.steps={_STEPS_PER_KILL * options.kills + 24}",
-        ]
-        return [
-            sys.executable,
-            "-m",
-            "mdlm_megatron",
-            "train",
-            str(_CONFIG),
-            *paths,
-            *_MODEL,
-            *_RHYTHM,
-            *options.layout,
-        ]
+    def arguments(run: Path) -> list[str]:
+        own = [f"data.path={folder / 'data'}", f"run.dir={run}", f"train.steps={_STEPS_PER_KILL * options.kills + 24}"]
+        return [str(_CONFIG), *own, *_MODEL, *_RHYTHM, *options.layout]
 
-    killed, untouched, torn = folder / "killed", folder / "untouched", 0
-    for number in range(options.kills):
-        what, during_save = kill_once(command(killed), killed, number % 2 == 1, rng)
-        torn += during_save
-        print(f"kill {number + 1}: {what}", flush=True)
-    for run in (killed, untouched):
-        subprocess.run(command(run), check=True, stdout=subprocess.DEVNULL)
+    killed, untouched = folder / "killed", folder / "untouched"
+    job = SlurmJob(arguments(killed), killed, options.nodes) if options.nodes else LocalJob(arguments(killed), killed)
+    torn = sum(kill_once(job, killed, number, number % 2 == 1, rng) for number in range(options.kills))
+    job.finish()
+    LocalJob(arguments(untouched), untouched).finish()
     if logged(killed) != logged(untouched):
         sys.exit("the metrics differ")
     torch.testing.assert_close(final_tensors(killed), final_tensors(untouched), rtol=0, atol=0)
@@ -128,8 +176,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--nodes", type=int, help="submit it to the cluster of tools/slurm_cluster.py")
     parser.add_argument("--dir", type=Path, help="an empty folder to work in, which is kept")
     parser.add_argument("layout", nargs="*", default=["parallel.dp=2"], help="default: parallel.dp=2")
-    arguments = parser.parse_args()
+    given = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # sums are equal bit for bit only with as many threads
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.dir or Path(scratch), arguments)
+        main((given.dir or Path(scratch)).resolve(), given)

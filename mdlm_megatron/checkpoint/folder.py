@@ -30,6 +30,13 @@ class Updates(BaseModel, frozen=True):
     recent_norms: tuple[float, ...] = ()
 
 
+class Branch(BaseModel, frozen=True):
+    """Where a run last branched off."""
+
+    source: str
+    skip_steps: int
+
+
 class CheckpointInfo(Stored):
     FILE = "checkpoint.json"
     VERSION = 2
@@ -40,6 +47,7 @@ class CheckpointInfo(Stored):
     # Version 1 has none of these.
     data_origin: DataOrigin | None = None
     updates: Updates | None = None
+    branch: Branch | None = None
     has_checksums: bool = False
 
     @property
@@ -59,8 +67,11 @@ def step_folders(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(steps.items(), reverse=True))
 
 
-def damage(folder: Path, share: slice = slice(0)) -> str:
-    """Empty for a whole checkpoint. Reads `share` of its files, and the small ones that describe it."""
+def damage(folder: Path, share: slice = slice(0), alone: bool = False) -> str:
+    """Empty for a whole checkpoint. Reads `share` of its files, and the small ones that describe it.
+
+    The sizes of the others are checked by a process that is `alone` in asking, or in no job.
+    """
     listed = (folder / Checksums.FILE).exists()
     try:
         if not CheckpointInfo.read(folder).has_checksums and not listed:
@@ -76,7 +87,7 @@ def damage(folder: Path, share: slice = slice(0)) -> str:
         return str(error)
     names = sorted(checksums.files)
     # Thousands of ranks must not each ask a shared file system about thousands of files.
-    sized = [] if share.step or outer_member() else names
+    sized = names if alone or not (share.step or outer_member()) else []
     described = [CheckpointInfo.FILE, *(name for name in names if name.startswith(f"{FOLDER}/"))]
     return checksums.damage(folder, sized, read=False) or checksums.damage(folder, [*described, *names[share]])
 

@@ -19,7 +19,7 @@ def prune(run_dir: Path, config: CheckpointConfig) -> None:
     folders = step_folders(run_dir) if config.keep_last else {}
     whole: list[int] = []
     for step, folder in folders.items():
-        if len(whole) >= (config.keep_last or 0) or not damage(folder):
+        if len(whole) >= (config.keep_last or 0) or not damage(folder, alone=True):
             whole.append(step)
     for step in expired(whole, config):
         # Under a save's temporary name, so that half a checkpoint is never found, and the next save clears it.

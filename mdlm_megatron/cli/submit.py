@@ -43,13 +43,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from mdlm_megatron.cluster.allocation import Allocation, Request, check_kernels
     from mdlm_megatron.cluster.container import Container
-    from mdlm_megatron.cluster.submit import Job, submit
+    from mdlm_megatron.cluster.submit import Job, cluster_has_no_gpu, submit
     from mdlm_megatron.config.files import load_config
     from mdlm_megatron.training.preflight import check_run
 
     config = load_config(arguments.config, arguments.overrides)
+    overrides = list(arguments.overrides)
+    undecided = config.run.device == "auto" and not (arguments.gpus_per_node or arguments.tasks_per_node)
+    if undecided and cluster_has_no_gpu(arguments.partition):
+        say("SLURM lists no GPU here, so run.device=auto is cpu")
+        config = load_config(arguments.config, overrides := [*overrides, "run.device=cpu"])
     allocation = Allocation.of(config, arguments.nodes, arguments.gpus_per_node, arguments.tasks_per_node)
-    overrides = [*arguments.overrides, *allocation.overrides]
+    overrides += allocation.overrides
     config = load_config(arguments.config, overrides)
     checked = check_run(config, allocation.ranks)
     check_kernels(checked.config, checked.data.seq_len)

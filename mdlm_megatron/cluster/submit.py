@@ -119,6 +119,18 @@ def _queued_from(submissions: Path) -> str:
     return match[1] if match else ""
 
 
+def cluster_has_no_gpu(partition: str | None) -> bool:
+    """False also where SLURM can't be asked, as for a dry run on a laptop."""
+    # With no config of its own, sinfo would search the network for one.
+    if not (shutil.which("sinfo") and Path(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf")).is_file()):
+        return False
+    try:
+        resources = _call("sinfo", "--noheader", "--format=%G", *([f"--partition={partition}"] if partition else []))
+    except UserError:
+        return False
+    return bool(resources.strip()) and "gpu" not in resources.lower()
+
+
 def _call(*command: str) -> str:
     unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     done = subprocess.run(command, capture_output=True, env=unfiltered, stdin=subprocess.DEVNULL)

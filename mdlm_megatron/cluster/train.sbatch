@@ -78,8 +78,8 @@ attempt() {
   await_child
   child=
   case $status:$(<"$statuses") in
-    # Settings that have worked in this job are no mistake now: then a node has lost a GPU or a disk, say.
-    *"status 2."*) if (($(newest_step) != first_step)); then outcome=failed; else outcome=refused; fi ;;
+    # A mistake shows in the first attempt. Later, it is a node that has lost a GPU or a disk, say.
+    *"status 2."*) if ((failures || ${SLURM_RESTART_COUNT:-0})); then outcome=failed; else outcome=refused; fi ;;
     0:*"status 75."*) outcome=saved ;;
     0:*"status 0."*) outcome=finished ;;
     *) if [[ -e $run_dir/diverged ]]; then outcome=diverged; else outcome=failed; fi ;;
@@ -107,7 +107,7 @@ may_restart() {
     say "giving up: $stalled attempt(s) in a row saved no new checkpoint"
   elif ((failures > max_restarts)); then
     say "giving up: $failures failure(s), and max_restarts is $max_restarts"
-  elif ! echo "$failures $stalled $last_step $first_step" >"$counts"; then
+  elif ! echo "$failures $stalled $last_step" >"$counts"; then
     say "giving up: restarts can't be counted in $counts"
   else
     return 0
@@ -154,8 +154,7 @@ on_term() {
 
 counts=$run_dir/slurm/job-$SLURM_JOB_ID.restarts
 failures=0 stalled=0 last_step=$(newest_step) child='' leaving='' ended=''
-first_step=$last_step
-if ((${SLURM_RESTART_COUNT:-0})) && [[ -s $counts ]]; then read -r failures stalled last_step first_step <"$counts"; fi
+if ((${SLURM_RESTART_COUNT:-0})) && [[ -s $counts ]]; then read -r failures stalled last_step <"$counts"; fi
 statuses=$(mktemp) || exit 1
 trap 'rm -f "$statuses"' EXIT
 trap ask_to_save USR1

@@ -223,13 +223,17 @@ class LogConfig(Section):
 
 class WandbConfig(Section):
     project: str | None = None
-    """Turns wandb on."""
+    """Any setting of this section turns wandb on. Default: `WANDB_PROJECT`, else `mdlm`."""
     entity: str | None = None
     """The user or team. Default: wandb's."""
     name: str | None = None
     """Default: the last part of `run.dir`."""
     mode: Literal["online", "offline"] | None = None
     """Default: `WANDB_MODE`, else online."""
+
+    @property
+    def on(self) -> bool:
+        return any(value for _, value in self)
 
 
 class SampleConfig(Section):

@@ -25,7 +25,7 @@ from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.inference import results
 from mdlm_megatron.inference.canvas import Canvas
 from mdlm_megatron.inference.options import Decoding, check_decoder, resolve_decoding
-from mdlm_megatron.inference.requests import Reader, Record, Scored, from_python, questions
+from mdlm_megatron.inference.requests import Reader, Record, Scored, check_left_to_right, from_python, questions
 from mdlm_megatron.inference.results import Result
 from mdlm_megatron.parallel.job import Member, is_lead, outer_member, resolve_device
 from mdlm_megatron.parallel.launch import Ranks
@@ -161,12 +161,15 @@ class Model:
     ) -> Iterator[Result]:
         """Checks everything now, and scores as the result is read. `samples` and `seed` are for plain text."""
         objective = self.config.objective.name
+        causal = (decoder or objective) == "causal"
         items: list[Scored] = []
         for number, (place, record) in enumerate(records, 1):
             items.append(item := self._reader.scored(record, number, place, ties, self.config.sample.ties))
-            if item.steps is not None and "any_order" not in (objective, decoder):
+            if item.steps is not None and causal:
+                check_left_to_right(item.steps, place)
+            elif item.steps is not None and "any_order" not in (objective, decoder):
                 raise UserError(
-                    f"{place}: a trajectory has an exact likelihood only under an any_order model, and this one is "
+                    f"{place}: a trajectory has an exact likelihood only under an any_order or causal model, and this one is "
                     f"{objective}; keep only 'text' for the text's bound, or force it with --decoder any_order"
                 )
             if item.steps is None and objective == "causal" and len(item.tokens) < 2:
@@ -175,7 +178,9 @@ class Model:
         eos = self.vocabulary.eos_id
         self._warn_if_across_documents(any(i.steps is not None and eos in i.tokens[i.steps == GIVEN] for i in items))
         draws = 1 if objective == "causal" else _at_least("samples", samples, 1)
-        rounds = self._in_rounds("score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size))
+        rounds = self._in_rounds(
+            "score", items, self.layout.pp, (draws, _at_least("seed", seed, 0), self.batch_size, causal)
+        )
         return (results.score(item, found, exact=objective == "causal") for item, found in rounds)
 
     def likelihoods(

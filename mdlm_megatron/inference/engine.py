@@ -27,14 +27,12 @@ from mdlm_megatron.inference.evaluation import Evaluation, evaluate
 from mdlm_megatron.inference.likelihood import Likelihoods
 from mdlm_megatron.inference.options import Decoding
 from mdlm_megatron.inference.requests import Prompt, Question, Scored
-from mdlm_megatron.inference.scoring import score_text, score_trajectories
+from mdlm_megatron.inference.scoring import score_left_to_right, score_text, score_trajectories
 from mdlm_megatron.inference.stopping import StopTexts
 from mdlm_megatron.inference.views import view_of
 from mdlm_megatron.parallel.job import Device, Member
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
 from mdlm_megatron.parallel.world import join
-
-_MOST_COMPILED_SHAPES = 128
 
 
 class Engine:
@@ -44,8 +42,6 @@ class Engine:
         self._trained, self._vocabulary = source.config, replace(source.vocabulary, size=source.rows)
         self._objective = build_objective(self._trained.objective, self._vocabulary)
         self._tokenizer_owner = source.tokenizer_owner
-        if device == "cuda":  # requests come in many shapes, and FlexAttention raises once it has compiled too many
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILED_SHAPES)
         with ExitStack() as stack:
             self._world = stack.enter_context(join(member, layout, device))
             chunks = build_chunks(self._world, self._trained.model, self._vocabulary, kernels)
@@ -76,10 +72,15 @@ class Engine:
             results += decode(self._pipeline, canvas, view, after_step)
         return self._merged(results)
 
-    def score(self, items: Sequence[Scored], draws: int, seed: int, batch_size: int) -> list[list[float] | Estimate]:
+    def score(
+        self, items: Sequence[Scored], draws: int, seed: int, batch_size: int, causal: bool = False
+    ) -> list[list[float] | Estimate]:
         own = self._share(items)
         trajectories = [item for item in own if item.steps is not None]
-        exact = iter(score_trajectories(self._pipeline, trajectories, self._vocabulary.mask_id, batch_size))
+        scorer, marker = (
+            (score_left_to_right, self._vocabulary.eos_id) if causal else (score_trajectories, self._vocabulary.mask_id)
+        )
+        exact = iter(scorer(self._pipeline, trajectories, marker, batch_size))
 
         def bound(item: Scored) -> Estimate:
             sample = Samples.of(torch.from_numpy(item.tokens)[None])

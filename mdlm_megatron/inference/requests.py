@@ -151,6 +151,12 @@ class Reader:
         return np.array(tokens, np.int64)
 
 
+def check_left_to_right(steps: np.ndarray, place: str) -> None:
+    turns = np.where(steps == UNFILLED, _LARGEST_STEP + 1, steps)
+    if ((np.diff(turns) < 0) | ((np.diff(turns) == 0) & (steps[1:] > 0))).any():
+        raise UserError(f"{place}: a causal model fills one position a step, from left to right; these steps do not")
+
+
 def _needs(record: Record, place: str, what: str) -> UserError:
     return UserError(f"{place}: needs {what} (fields: {', '.join(map(repr, record)) or 'none'})")
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import torch
 
+from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.objective import Objective
 from mdlm_megatron.diffusion.randomness import Draw
 from mdlm_megatron.diffusion.samples import Samples
@@ -39,6 +41,30 @@ def score_trajectories(
     for part, batch, logp in zip(logprobs.split(micro_batch), batches, pipeline.logp(batches), strict=False):
         part[batch.row_samples, batch.row_positions] = logp.cpu()
     return [row[: len(item.tokens)].tolist() for row, item in zip(logprobs, items, strict=False)]
+
+
+def score_left_to_right(
+    pipeline: Pipeline, items: Sequence[Scored], eos_id: int, micro_batch: int
+) -> list[list[float]]:
+    """The same for a causal model. As in decoding, a first token that was generated follows an end-of-text token."""
+    found = []
+    for part in batched(items, micro_batch):
+        tokens = np.full((len(part), 1 + max(len(item.tokens) for item in part)), eos_id)
+        generated, leads = np.zeros(tokens.shape, bool), []
+        for row, item in enumerate(part):
+            assert item.steps is not None
+            leads.append(lead := int(item.steps[:1].sum() > 0))
+            columns = slice(lead, lead + len(item.tokens))
+            tokens[row, columns], generated[row, columns] = item.tokens, item.steps > 0
+        samples = Samples.of(torch.from_numpy(tokens), trainable=torch.from_numpy(generated))
+        batch = pipeline.fit(Causal().batch(samples, Draw(0, 0, range(len(part)), len(part))))
+        logprobs = torch.zeros(tokens.shape)
+        for logp in pipeline.logp([batch]):
+            logprobs[batch.row_samples, batch.row_positions + 1] = logp.cpu()
+        found += [
+            row[lead:][: len(item.tokens)].tolist() for row, lead, item in zip(logprobs, leads, part, strict=True)
+        ]
+    return found
 
 
 def score_text(

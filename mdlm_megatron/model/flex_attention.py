@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 BLOCK = 128
-_MOST_VARIANTS = 64
+_MOST_VARIANTS = 128
 _SMALLEST_HEAD = 16  # that the CUDA kernel takes; zeros change no score
 
 

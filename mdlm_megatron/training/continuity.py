@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mdlm_megatron.checkpoint.folder import Checkpoint, step_folders
+from mdlm_megatron.checkpoint.folder import Branch, Checkpoint, step_folders
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.errors import UserError
 
@@ -54,11 +54,14 @@ def find_start(config: Config, data_digest: str, newest: Checkpoint | None) -> S
     return Start(source, branching=True)
 
 
+def asked_branch(config: Config) -> Branch | None:
+    source = config.run.branch_from
+    return Branch(source=str(Path(source).resolve()), skip_steps=config.run.skip_steps) if source else None
+
+
 def _is_same_branch(config: Config, data_digest: str, newest: Checkpoint) -> bool:
     run, saved = config.run, newest.info.config
-    if not run.branch_from or not saved.run.branch_from or run.skip_steps != saved.run.skip_steps:
-        return False
-    if Path(run.branch_from).resolve() != Path(saved.run.branch_from).resolve():
+    if newest.info.branch != asked_branch(config):
         return False
     # Rolling back to one checkpoint a second time, say with a lower rate, is another attempt.
     changed = any(key.startswith(_REMEDIES) and now != "auto" for key, (now, _) in differences(config, saved).items())

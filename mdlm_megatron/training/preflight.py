@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from mdlm_megatron.checkpoint.folder import Checkpoint, CheckpointInfo, step_folders
+from mdlm_megatron.checkpoint.folder import Branch, Checkpoint, CheckpointInfo, step_folders
 from mdlm_megatron.checkpoint.lock import check_free
 from mdlm_megatron.checkpoint.source import ModelSource, find_model
 from mdlm_megatron.config.files import RESOLVED_HEADER
@@ -19,7 +19,7 @@ from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.job import Device, outer_member, resolve_device
 from mdlm_megatron.parallel.platform import detect_platform
 from mdlm_megatron.stored import why_not_writable
-from mdlm_megatron.training.continuity import Start, check_continues, find_start
+from mdlm_megatron.training.continuity import Start, asked_branch, check_continues, find_start
 from mdlm_megatron.training.example_prompts import example_prompts
 from mdlm_megatron.training.grpo.prompts import Prompts
 from mdlm_megatron.training.grpo.settings import settled, starting_model
@@ -57,6 +57,10 @@ class Run:
             return saved
         return self.data.branched(saved, self.done_steps, self.config.run.skip_steps, self.config.train.global_batch)
 
+    @property
+    def branch(self) -> Branch | None:
+        return self.resume.info.branch if self.resume and not self.branching else asked_branch(self.config)
+
     def continuing(self, newest: Checkpoint | None) -> Self:
         """Once the run directory is locked and its checkpoints are verified, `newest` may be another."""
         start = find_start(self.config, self.data.digest, newest)
@@ -85,8 +89,8 @@ def preflight(config: Config) -> Run:
 def check_run(config: Config, ranks: int | None) -> Run:
     """The checks that need no device, so a login node can make them. `ranks` is the size of an outer job."""
     _check_run_dir(Path(config.run.dir))
-    if config.wandb.project and not find_spec("wandb"):
-        raise UserError("wandb.project is set, but wandb is not installed; run `pip install 'mdlm-megatron[wandb]'`")
+    if config.wandb.on and not find_spec("wandb"):
+        raise UserError("the config asks for wandb, which is not installed; run `pip install 'mdlm-megatron[wandb]'`")
     newest, model = Checkpoint.newest(Path(config.run.dir)), None
     data: TrainingData | Prompts
     if config.grpo.rewards:

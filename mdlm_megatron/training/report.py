@@ -46,7 +46,7 @@ class Report:
             host=socket.gethostname(),
             slurm_job=os.environ.get("SLURM_JOB_ID"),
         )
-        if run.config.wandb.project:
+        if run.config.wandb.on:
             self._wandb = _start_wandb(run.config, self._dir)
 
     def note(self, message: str) -> None:
@@ -107,7 +107,7 @@ def _start_wandb(config: Config, run_dir: Path) -> WandbSink | None:
     return WandbSink(
         id=stored.read_text().strip(),
         dir=str(run_dir.resolve()),
-        project=wandb.project,
+        project=wandb.project or os.environ.get("WANDB_PROJECT", "mdlm"),
         entity=wandb.entity,
         name=wandb.name or run_dir.resolve().name,
         mode="offline" if mode in ("offline", "dryrun") else "online",

@@ -212,7 +212,12 @@ class Trainer:
         self.report.before_checkpoint()
         run, updates = self.run, self.guard.updates
         info = CheckpointInfo(
-            step=step, config=self.config, data_digest=run.data.digest, data_origin=run.origin, updates=updates
+            step=step,
+            config=self.config,
+            data_digest=run.data.digest,
+            data_origin=run.origin,
+            updates=updates,
+            branch=run.branch,
         )
         held = [*self.optimizer.state(), *held_scales(self.world, self.chunks), *self.task.held]
         saving = self.saver.save(info, held, run.data.tokenizer_owner)

@@ -16,9 +16,11 @@ def test_a_checkpoint_goes_only_if_enough_are_newer(steps, last, every):
     assert set(expired(steps, config)) == gone
 
 
-def test_damaged_checkpoints_do_not_push_the_only_good_one_out(data, tmp_path):
+def test_damaged_checkpoints_do_not_push_the_only_good_one_out(data, tmp_path, monkeypatch):
     train(data, tmp_path, "train.steps=4", "checkpoint.every=1")
     for step in (3, 4):
         os.truncate(step_folder(tmp_path, step) / "__0_0.distcp", 10)
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
+        monkeypatch.setenv(name, value)
     prune(tmp_path, CheckpointConfig(keep_last=1))
     assert list(step_folders(tmp_path)) == [4, 3, 2]

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ from mdlm_megatron.cli import main
 from mdlm_megatron.config.files import load_config
 from tests import runs
 from tests.cluster.slurm import AWKWARD, Queued, call, preempt
+from tests.training.test_survival import flip
+from tests.training.test_watching import wandb_curve, wandb_runs
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm")]
 
@@ -51,7 +54,7 @@ def test_tp2_dp2_gives_the_losses_of_one_process_under_any_name(submit, alone, t
 
 
 def test_a_pipeline_across_the_nodes_gives_the_losses_of_one_process(submit, alone):
-    job = submit("run", "parallel.pp=2")
+    job = submit("run", "parallel.pp=2", "run.device=auto")
     assert job.end() == ("COMPLETED", 0), job.log
     assert "tp=1 pp=2 dp=1" in job.log
     runs.assert_same_curves(Path("run"), alone)
@@ -69,6 +72,7 @@ def trainer_of_rank(job, rank):
 def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = ["parallel.dp=2", "train.steps=100", "checkpoint.every=0", "eval.every=50", "model.layers=1"]
+    watched = [*settings, "wandb.mode=offline"]
     run_dir, metrics = Path("run"), Path("run/metrics.jsonl")
 
     def train_in_attempt(attempt):
@@ -79,7 +83,7 @@ def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data, 
     def checkpoints():
         return len(list(run_dir.glob("checkpoints/step-*")))
 
-    job = submit(run_dir, *settings, "--partition=grace")
+    job = submit(run_dir, *watched, "--partition=grace")
     train_in_attempt(1)
     call("scancel", "--batch", "--signal=USR1", job.id)
     train_in_attempt(2)
@@ -93,9 +97,16 @@ def test_a_run_survives_a_signal_a_crash_a_preemption_and_scancel(submit, data, 
     call("scancel", job.id)
     assert (job.end(), checkpoints()) == (("CANCELLED", 2), 3), job.log
 
-    job = submit(run_dir, *settings)
+    _, older, newest = sorted(run_dir.glob("checkpoints/step-*"))
+    os.truncate(newest / "__1_0.distcp", 1000)
+    flip(older / "__0_0.distcp")
+    job = submit(run_dir, *watched)
     runs.train(data, Path("whole"), *settings)
     assert job.end() == ("COMPLETED", 0), job.log
+    assert all(f"the checkpoint {folder.name} is damaged" in job.log for folder in (older, newest))
+    ids, rows = zip(*wandb_runs(run_dir), strict=True)
+    assert len(ids) > 1 == len(set(ids))
+    assert dict(wandb_curve(chain(*rows), "loss")) == dict(runs.curves(run_dir)["loss"])
     assert [line["step"] for line in runs.records(run_dir)] == list(range(1, 101))
     assert runs.curves(run_dir) == runs.curves(Path("whole"))
     torch.testing.assert_close(runs.saved_tensors(run_dir), runs.saved_tensors(Path("whole")), rtol=0, atol=0)

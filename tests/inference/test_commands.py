@@ -105,6 +105,17 @@ def test_every_layout_gives_the_same_samples_scores_and_bound(mdlm, trained, dat
     assert_same(mdlm("eval", run, f"{evaluate} --batch-size 4 {layout}"), mdlm("eval", run, evaluate))
 
 
+def test_a_causal_models_samples_are_scored_exactly(trained):
+    with load(trained("causal"), batch_size=2) as model:
+        sampled = model.generate(["", "the ", "naïve"], 6, stop=[" "])
+        assert any(-1 in sample["steps"] for sample in sampled)
+        for sample, scored in zip(sampled, model.score(sampled), strict=True):
+            assert scored["logprobs"] == pytest.approx(sample["logprobs"], abs=1e-5)
+        for steps in ([0, 2, 1], [0, 1, 1], [0, -1, 1], [1, 0, 2]):
+            with pytest.raises(UserError, match="from left to right"):
+                model.score([{"tokens": [97, 98, 99], "steps": steps}])
+
+
 @pytest.mark.parametrize("objective", ["any_order", "mdlm", "block", "causal"])
 def test_a_sample_is_the_same_alone_in_a_batch_and_with_more_replicas_than_prompts(trained, objective):
     prompts = [prompt for prompt in PROMPTS if objective != "causal" or prompt in (PROMPTS[0], PROMPTS[1], PROMPTS[4])]

@@ -85,6 +85,8 @@ def test_rolling_back_needs_leave_and_loses_nothing(data, parent, tmp_path, caps
     second_attempt = records(run)
     assert main(["train", str(run / "config.yaml"), "train.steps=17"]) == 0
     assert records(run)[:16] == second_attempt
+    train(data, run, *settings[:1], "optimizer.lr=1e-5", "train.steps=18")  # it is still that branch
+    assert records(run)[:16] == second_attempt
 
 
 @pytest.mark.parametrize(

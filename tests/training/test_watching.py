@@ -95,7 +95,7 @@ def wandb_runs(run_dir):
                 continue
             _, size, kind = struct.unpack_from("<IHB", content, at)
             pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
-            if kind in (1, 4):
+            if kind in (1, 4) and at <= len(content):
                 stored.append(Record.FromString(pending))
                 pending = b""
         rows = [
@@ -103,7 +103,7 @@ def wandb_runs(run_dir):
             for record in stored
             if record.HasField("history")
         ]
-        found.append((next(record.run.run_id for record in stored if record.HasField("run")), rows))
+        found += [(record.run.run_id, rows) for record in stored if record.HasField("run")][:1]
     return found
 
 
@@ -112,7 +112,7 @@ def wandb_curve(rows, key):
 
 
 def test_wandb_has_the_metrics_under_one_id_across_a_restart(data, tmp_path):
-    settings = ("wandb.project=tests", "log.sample_every=8")
+    settings = ("wandb.mode=offline", "log.sample_every=8")
     train(data, tmp_path / "first", *settings, "train.steps=4")
     run = train(data, rewound(tmp_path / "first", tmp_path / "run", 4), *settings, "train.steps=8")
     (first_id, first), (second_id, second) = wandb_runs(run)
