@@ -169,8 +169,9 @@ class Model:
                 check_left_to_right(item.steps, place)
             elif item.steps is not None and "any_order" not in (objective, decoder):
                 raise UserError(
-                    f"{place}: a trajectory has an exact likelihood only under an any_order or causal model, and this one is "
-                    f"{objective}; keep only 'text' for the text's bound, or force it with --decoder any_order"
+                    f"{place}: a trajectory has an exact likelihood only under an any_order or causal model, and "
+                    f"this one is {objective}; keep only 'text' for the text's bound, or force it with "
+                    "--decoder any_order"
                 )
             if item.steps is None and objective == "causal" and len(item.tokens) < 2:
                 raise UserError(f"{place}: a causal model predicts nothing in a text of one token")
