@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 
 import pytest
 
@@ -10,6 +11,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it
     from hypothesis import settings
