@@ -3,6 +3,7 @@
 import ast
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -47,8 +48,9 @@ def exact_match(prompt: str, completion: str, record: Mapping[str, Any]) -> floa
 
 
 def _canonical(answer: str) -> str | Fraction:
+    answer = " ".join(unicodedata.normalize("NFC", answer).split())
     bare = answer.removeprefix("$").removesuffix(".")
-    return Fraction(bare.replace(",", "")) if len(bare) < 100 and _NUMBER.fullmatch(bare) else " ".join(answer.split())
+    return Fraction(bare.replace(",", "")) if len(bare) < 100 and _NUMBER.fullmatch(bare) else answer
 
 
 def sudoku(prompt: str, completion: str, record: Mapping[str, Any]) -> float:

@@ -20,6 +20,7 @@ from tests.runs import CONFIG
         ("<answer>7</answer> no, <answer> \\boxed{\\frac{1}{2}} </answer>", "\\frac{1}{2}", 1),
         ("\\boxed{$0.10.}", 0.1, 1),
         ("Paris", "Paris", 1),
+        ("Bogot\u00e1", "Bogota\u0301", 1),
         ("paris", "Paris", 0),
         ("-42", 42, 0),
         ("1,2", 12, 0),
