@@ -58,7 +58,7 @@ def command(source: Path, out: Path, tokenizer: str) -> Cost:
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
             except psutil.NoSuchProcess:
                 continue
-            time.sleep(0.1)
+            time.sleep(0.25)  # looking takes time from the cores that are measured
     if process.returncode:
         raise SystemExit(process.returncode)
     return Cost(time.perf_counter() - wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu, peak / 1e6)
@@ -76,8 +76,11 @@ if __name__ == "__main__":
         folder = Path(name)
         for times in (1, 10):
             texts = write_corpus(folder / "corpus.jsonl", times * arguments.megabytes)
+            if times == 10:  # half before and half after, since a machine's speed drifts
+                before = bare(folder / "1" / "tokenizer" / "tokenizer.json", texts[::2])
             costs[f"prepare, {times}x"] = command(folder / "corpus.jsonl", folder / f"{times}", arguments.tokenizer)
-        costs["bare, 10x"] = bare(folder / "10" / "tokenizer" / "tokenizer.json", texts)
+        after = bare(folder / "1" / "tokenizer" / "tokenizer.json", texts[1::2])
+        costs["bare, 10x"] = Cost(before.wall_s + after.wall_s, before.cpu_s + after.cpu_s)
     small, large, alone = costs.values()
     ratios = {
         "speed against bare": alone.wall_s / large.wall_s,

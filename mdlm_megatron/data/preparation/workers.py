@@ -46,7 +46,8 @@ def in_order[T, R](function: Callable[[T], R], items: Iterable[T], workers: int)
 def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # One thread of the tokenizer's own pool is a little faster than its serial path.
+    os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS="1")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
