@@ -4,7 +4,7 @@ ARG BASE=nvcr.io/nvidia/pytorch:26.08-py3
 FROM ${BASE}
 
 WORKDIR /opt/mdlm-megatron
-COPY pyproject.toml README.md Makefile ./
+COPY pyproject.toml README.md LICENSE Makefile ./
 COPY mdlm_megatron mdlm_megatron
 COPY configs configs
 COPY tools tools

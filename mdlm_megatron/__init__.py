@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from mdlm_megatron.diffusion.dense import mdlm_loss, mdlm_masked_forward_process, mdlm_rb_loss
     from mdlm_megatron.inference.api import load
 
+__version__ = "0.1.0"
 __all__ = ["load", "mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
 
 # Imported on first use, so that the command line starts without torch.

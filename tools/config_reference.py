@@ -11,9 +11,20 @@ _HEAD = """# Configuration
 <!-- Written by tools/config_reference.py from mdlm_megatron/config/schema.py. -->
 
 A config is a YAML file of sections, and `key=value` after it on the command line overrides any setting:
-`mdlm train configs/tiny.yaml train.steps=200 parallel.dp=2`. Numbers may be written `3e-4` or `1_000`, and `null`
+`mdlm train tiny train.steps=200 parallel.dp=2`. Numbers may be written `3e-4` or `1_000`, and `null`
 returns an optional setting to its default. Relative paths start from the working directory. An unknown or repeated
 key is refused. `extends: other.yaml`, at the top of a file, starts from the settings of another, named relative to it.
+
+## Shipped configs
+
+```bash
+mdlm config                      # lists them
+mdlm plan 1b                     # a name serves wherever a file does, `extends: 1b` included
+mdlm config 8b --out mine.yaml   # writes one out whole, for editing; it overwrites nothing
+```
+
+They are the files in [configs/](../configs). Your own file wins: where there is a `tiny`, `tiny.yaml` or `tiny.yml`,
+the name `tiny` means that file, and the command says so. A path, or a name that ends in `.yaml`, always means a file.
 """
 
 

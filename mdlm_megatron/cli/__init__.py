@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from mdlm_megatron import __version__
 from mdlm_megatron.cli import (
+    config,
     doctor,
     evaluate,
     export,
@@ -26,6 +28,7 @@ from mdlm_megatron.parallel.job import is_lead
 
 _COMMANDS = {
     "prepare": prepare,
+    "config": config,
     "train": train,
     "grpo": grpo,
     "submit": submit,
@@ -43,6 +46,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mdlm", description="Masked diffusion language models on Megatron-Core.")
+    parser.add_argument("--version", action="version", version=f"mdlm-megatron {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

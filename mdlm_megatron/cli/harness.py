@@ -3,13 +3,13 @@
 import json
 import random
 from argparse import ArgumentParser, Namespace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mdlm_megatron.cli.model_options import add_model_arguments, check_out, open_model, write_lines
 from mdlm_megatron.cli.sample import add_decoding_arguments
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.extras import require
 
 _DECODING = (
     *("length", "order", "tokens_per_step", "threshold", "block_size"),
@@ -35,8 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if not find_spec("lm_eval"):
-        raise UserError("lm-evaluation-harness is not installed; run pip install 'mdlm-megatron[eval]'")
+    require("eval", "mdlm harness")
     check_out(arguments.out, None)
     for name, low in (("fewshot", 0), ("limit", 1)):
         if (value := getattr(arguments, name)) is not None and value < low:

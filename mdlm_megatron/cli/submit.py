@@ -45,6 +45,7 @@ def run(arguments: Namespace) -> None:
     from mdlm_megatron.cluster.container import Container
     from mdlm_megatron.cluster.submit import Job, cluster_has_no_gpu, submit
     from mdlm_megatron.config.files import load_config
+    from mdlm_megatron.config.shipped import FOLDER, find_config
     from mdlm_megatron.training.preflight import check_run
 
     config = load_config(arguments.config, arguments.overrides)
@@ -72,7 +73,9 @@ def run(arguments: Namespace) -> None:
 
     if arguments.dry_run:
         # Nothing is frozen, so this script names the config itself, and can be submitted as it is.
-        print(job.script([str(Path(arguments.config).absolute()), *overrides]), end="")
+        file = find_config(arguments.config).absolute()
+        in_image = container and file == FOLDER / f"{arguments.config}.yaml"  # which has its own shipped configs
+        print(job.script([arguments.config if in_image else str(file), *overrides]), end="")
         return
     job_id, folder = submit(job)
     layout = checked.config.parallel

@@ -6,7 +6,7 @@ from mdlm_megatron.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a name that `mdlm config` lists")
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as parallel.tp=2")
 
 

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from mdlm_megatron.config.schema import Config
+from mdlm_megatron.config.shipped import find_config
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.textfile import read_text
 
@@ -29,7 +30,8 @@ _FIELDS = {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return typed_config(_read(Path(path)) | _parse(overrides))
+    """`path` is a file, or the name of a shipped config."""
+    return typed_config(_read(find_config(path)) | _parse(overrides))
 
 
 def read_overrides(overrides: Sequence[str], allowed: Sequence[str]) -> dict[str, str | None]:
@@ -56,8 +58,10 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     settings: Settings = {}
     if root is not None:
         _flatten(root, "", settings, path)
-    parent = settings.pop("extends", None)
-    return (_read(path.parent / parent, (*children, path.resolve())) if parent else {}) | settings
+    if not (parent := settings.pop("extends", None)):
+        return settings
+    children = (*children, path.resolve())
+    return _read(find_config(parent, path.parent, children), children) | settings
 
 
 def _flatten(node: yaml.Node, key: str, settings: Settings, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.extras import missing
 from mdlm_megatron.training.curves import Curves
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def draw(runs: Mapping[str, Curves], keys: Sequence[str] = ()) -> "Figure":
         from matplotlib.lines import Line2D
         from matplotlib.ticker import MaxNLocator
     except ImportError:
-        raise UserError("mdlm plot needs matplotlib; run pip install 'mdlm-megatron[plot]'") from None
+        raise missing("plot", "mdlm plot") from None
 
     panels = _panels(runs, keys)
     columns = min(len(panels), 3 if len(panels) <= 12 else 4)

@@ -1,7 +1,6 @@
 """Everything that can be refused before a rank starts, and every `auto` made definite."""
 
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +15,7 @@ from mdlm_megatron.data.origin import DataOrigin
 from mdlm_megatron.data.source import TrainingData
 from mdlm_megatron.data.tokenizer import check_same_tokenizer, load_tokenizer
 from mdlm_megatron.errors import UserError
+from mdlm_megatron.extras import require
 from mdlm_megatron.parallel.job import Device, outer_member, resolve_device
 from mdlm_megatron.parallel.platform import detect_platform
 from mdlm_megatron.stored import why_not_writable
@@ -89,8 +89,8 @@ def preflight(config: Config) -> Run:
 def check_run(config: Config, ranks: int | None) -> Run:
     """The checks that need no device, so a login node can make them. `ranks` is the size of an outer job."""
     _check_run_dir(Path(config.run.dir))
-    if config.wandb.on and not find_spec("wandb"):
-        raise UserError("the config asks for wandb, which is not installed; run `pip install 'mdlm-megatron[wandb]'`")
+    if config.wandb.on:
+        require("wandb", "the config's wandb section")
     newest, model = Checkpoint.newest(Path(config.run.dir)), None
     data: TrainingData | Prompts
     if config.grpo.rewards:

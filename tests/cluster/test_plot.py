@@ -79,5 +79,5 @@ def test_mistakes_name_their_remedy_and_write_nothing(tmp_path, monkeypatch, cap
     assert "did you mean grad_norm" in refusal("run", "--keys", "loss,gradnorm")
     assert "end its name with .png" in refusal("run", "--out", "run/metrics.jsonl")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "pip install 'mdlm-megatron[plot]'" in refusal("run")
+    assert "'matplotlib>=3.7'" in refusal("run")
     assert not list(tmp_path.rglob("*.png"))

@@ -1,0 +1,37 @@
+"""The optional libraries, and the command that installs a missing one."""
+
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+
+from mdlm_megatron.errors import UserError
+
+# Each extra of pyproject.toml: the module that it brings, and its requirement.
+EXTRAS = {
+    "eval": ("lm_eval", "lm-eval>=0.4.13"),
+    "plot": ("matplotlib", "matplotlib>=3.7"),
+    "wandb": ("wandb", "wandb>=0.32"),
+}
+
+
+def require(extra: str, needed_by: str) -> None:
+    if not find_spec(EXTRAS[extra][0]):
+        raise missing(extra, needed_by)
+
+
+def missing(extra: str, needed_by: str) -> UserError:
+    module, requirement = EXTRAS[extra]
+    return UserError(
+        f"{needed_by} needs {module} (the extra `{extra}`), which is not installed; run: {install_command(requirement)}"
+    )
+
+
+def install_command(requirement: str) -> str:
+    """Names the library itself, since no index has this project, and this very Python, which uv leaves without pip."""
+    python, requirement = shlex.quote(sys.executable), shlex.quote(requirement)
+    if find_spec("pip"):
+        return f"{python} -m pip install {requirement}"
+    if shutil.which("uv"):
+        return f"uv pip install --python {python} {requirement}"
+    return f"{python} -m ensurepip && {python} -m pip install {requirement}"
