@@ -42,6 +42,7 @@ test-gpu:
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # Keeps the pinned versions that still satisfy pyproject.toml.

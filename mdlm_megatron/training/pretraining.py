@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mdlm_megatron.checkpoint.tensors import Held
-from mdlm_megatron.cluster.costs import flops_per_token
+from mdlm_megatron.config.flops import flops_per_token
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.data.source import TrainingData
 from mdlm_megatron.diffusion.batch import Batch
