@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from mdlm_megatron.errors import RunError, UserError, may_pass
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
+# Imported once for all local CPU ranks. Additions count until the first of them starts.
+SHARED_IMPORTS = ["mdlm_megatron.parallel.forkserver", _PRELOAD, "mdlm_megatron.parallel.pipeline"]
 _launcher: Connection | None = None  # in a local rank
 
 
@@ -55,10 +58,12 @@ class Ranks:
         rendezvous = f"file://{Path(self._folder.name, 'rendezvous')}"
         # Ranks forked from one server share its imports. CUDA does not survive a fork.
         context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-        context.set_forkserver_preload([_PRELOAD, "streaming"])  # it skips what is not installed
+        context.set_forkserver_preload(SHARED_IMPORTS)
+        environment = dict(os.environ) if device == "cpu" else None
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, Member(rank, size, rank, rendezvous)), daemon=True)
+            arguments = (theirs, Member(rank, size, rank, rendezvous), self._folder.name, environment)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             with contextlib.nullcontext() if import_main else _main_hidden():
                 process.start()
             theirs.close()
@@ -182,15 +187,19 @@ def _receive(connection: Connection, rank: int, process: BaseProcess) -> Any:
         return _Failure(-1, error)
 
 
-def _serve(connection: Connection, member: Member) -> None:
+def _serve(connection: Connection, member: Member, folder: str, environment: dict[str, str] | None) -> None:
     global _launcher
     _launcher = connection
+    threads_chosen = "OMP_NUM_THREADS" in os.environ
+    if environment is not None:  # a forked rank has the variables that the launcher had at its first job
+        os.environ.clear()
+        os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    threading.Thread(target=_die_with_launcher, args=(folder,), daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         importlib.import_module(_PRELOAD)
-        if "OMP_NUM_THREADS" not in os.environ:
+        if not threads_chosen:
             import torch
 
             torch.set_num_threads(max(torch.get_num_threads() // member.size, 1))
@@ -210,8 +219,9 @@ def _next_order(connection: Connection) -> Any:
         return None
 
 
-def _die_with_launcher() -> None:
+def _die_with_launcher(folder: str) -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

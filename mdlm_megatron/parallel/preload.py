@@ -1,7 +1,11 @@
 """Importing this module imports Megatron, without the notices that our users can do nothing about."""
 
+import contextlib
+import gc
 import logging
+import sys
 import warnings
+from collections.abc import Iterator
 
 _NOTICES = (
     "Transformer Engine and Apex are not installed",
@@ -22,6 +26,23 @@ logging.getLogger("torch.utils.cpp_extension").addFilter(
     lambda record: "No CUDA runtime is found" not in record.getMessage()
 )
 
-import megatron.core.models.gpt.gpt_layer_specs  # noqa: E402
-import megatron.core.models.mimo  # noqa: E402 (building an optimizer imports it)
-import megatron.core.optimizer  # noqa: E402, F401
+
+@contextlib.contextmanager
+def _quickly() -> Iterator[None]:
+    """Imports make no garbage worth looking for. Megatron's timers, which we do not use, would import wandb: half a
+    second, and two temporary folders that a killed rank leaves behind."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        if "wandb" not in sys.modules:
+            sys.modules["wandb"] = None  # type: ignore[assignment]
+            undo.callback(sys.modules.pop, "wandb")
+        yield
+
+
+with _quickly():
+    import megatron.core.models.gpt.experimental_attention_variant_module_specs  # making a config imports it
+    import megatron.core.models.gpt.gpt_layer_specs
+    import megatron.core.models.mimo  # building an optimizer imports it
+    import megatron.core.optimizer  # noqa: F401
