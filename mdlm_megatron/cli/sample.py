@@ -36,6 +36,8 @@ def add_decoding_arguments(parser: ArgumentParser) -> None:
     add("--top-p", metavar="P", type=float)
     add("--ties", help="isolated or ordered")
     add("--defer-stop", action="store_true", help="select positions that predict a stop token last")
+    add("--speculate", metavar="K", type=int, help="any_order: up to K tokens per pass, with the law of one per step")
+    add("--approximate-cache", action="store_true", help="mdlm: reuse the keys outside the block; changes the samples")
 
 
 def run(arguments: Namespace) -> None:

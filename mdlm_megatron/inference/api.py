@@ -154,7 +154,8 @@ class Model:
         ]
         self._warn_if_across_documents(eos not in options.stop or any(eos in prompt.tokens for prompt in prompts))
         rounds = self._in_rounds("generate", prompts, 1, (options, self.batch_size, watch, until), shown=not watch)
-        return (results.sample(prompt, trajectory, options, self.tokenizer, until) for prompt, trajectory in rounds)
+        samples = (results.sample(prompt, trajectory, options, self.tokenizer, until) for prompt, trajectory in rounds)
+        return results.with_rate(samples) if options.speculate and is_lead() else samples
 
     def score_records(
         self, records: Records, *, samples: int = 64, seed: int = 0, ties: str | None = None, decoder: str | None = None

@@ -7,6 +7,7 @@ import numpy as np
 
 from mdlm_megatron.diffusion.randomness import generator
 from mdlm_megatron.diffusion.trajectory import GIVEN, UNFILLED
+from mdlm_megatron.errors import RunError
 from mdlm_megatron.inference.options import Decoding
 from mdlm_megatron.inference.requests import Prompt
 from mdlm_megatron.vocabulary import Vocabulary
@@ -14,16 +15,20 @@ from mdlm_megatron.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Trajectory:
-    """`end` is the place of the first generated stop token, or the length."""
+    """`end` is the place of the first generated stop token, or the length. `passes` counts the forward passes."""
 
     tokens: list[int]
     steps: list[int]
     logprobs: list[float]
     end: int
+    passes: int = 0
 
 
 class Canvas:
-    """All arrays are [b, L], for the longest sample. `step` is the number of steps taken."""
+    """Arrays are [b, L], for the longest sample. `step` counts the calls of `fill`.
+
+    `taken` [b] is each sample's own count of steps, and `passes` [b] that of the forward passes that it was in.
+    """
 
     def __init__(self, prompts: Sequence[Prompt], options: Decoding, vocabulary: Vocabulary) -> None:
         self.prompts, self.options, self.vocabulary = prompts, options, vocabulary
@@ -37,6 +42,7 @@ class Canvas:
         self.real = self.positions < self.lengths[:, None]
         self.open = self.real & (self.steps == UNFILLED)  # still to be filled
         self.step = 0
+        self.taken, self.passes = np.zeros((2, len(prompts)), np.int64)
         self.block_size = (
             len(self.positions) if options.block_size == "all" else min(options.block_size, len(self.positions))
         )
@@ -52,19 +58,20 @@ class Canvas:
 
     def candidates(self) -> np.ndarray:
         """The open positions of each sample's first unfinished block."""
-        current = np.take_along_axis(self.blocks, self.open.argmax(1)[:, None], 1)
+        current = self.blocks[np.arange(len(self.open)), self.open.argmax(1), None]
+        if self.options.approximate_cache:
+            # Samples wait for each other, so that they begin each block in the same full pass.
+            current = current[self.open.any(1)].min()
         return self.open & (self.blocks == current)
 
     def fill(self, samples: np.ndarray, positions: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> None:
+        """One step of each sample that is named, once or more often, in `samples`."""
         self.step += 1
+        self.taken[samples] += 1
         where = samples, positions
-        self.tokens[where], self.steps[where], self.logprobs[where], self.open[where] = (
-            tokens,
-            self.step,
-            logprobs,
-            False,
-        )
-        stops = np.isin(tokens, self.options.stop)
+        self.tokens[where], self.steps[where], self.logprobs[where] = tokens, self.taken[samples], logprobs
+        self.open[where] = False
+        stops = (tokens[:, None] == self.options.stop).any(1)
         np.minimum.at(self._first_stop, samples[stops], positions[stops])
         self.open[self.open.argmax(1) > self._first_stop] = False
 
@@ -73,4 +80,10 @@ class Canvas:
         steps = self.steps[sample, :length]
         tokens = np.where(steps == UNFILLED, self.vocabulary.eos_id, self.tokens[sample, :length])
         end = int(min(self._first_stop[sample], length))
-        return Trajectory(tokens.tolist(), steps.tolist(), self.logprobs[sample, :length].tolist(), end)
+        logprobs = self.logprobs[sample, :length]
+        return Trajectory(tokens.tolist(), steps.tolist(), logprobs.tolist(), end, int(self.passes[sample]))
+
+
+def check_finite(outcome: np.ndarray, canvas: Canvas) -> None:
+    if not np.isfinite(outcome).all():
+        raise RunError(f"the model's logits are not finite at decoding step {canvas.step + 1}")

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdlm_megatron.errors import RunError
-from mdlm_megatron.inference.canvas import Canvas, Trajectory
+from mdlm_megatron.inference.canvas import Canvas, Trajectory, check_finite
 from mdlm_megatron.inference.distribution import draw, measure
 from mdlm_megatron.inference.options import CONFIDENCE_RULES, Decoding
 from mdlm_megatron.inference.selection import Schedule, select_confident
+from mdlm_megatron.inference.speculation import Speculation
 from mdlm_megatron.inference.views import View
 from mdlm_megatron.model.cache import KVCache
 from mdlm_megatron.model.language_model import Rows
@@ -34,36 +34,48 @@ def decode(
     """A collective over one replica's TP and PP ranks. Replicas don't talk, so they may finish at any step.
 
     The log-probabilities are the model's at temperature 1, or if `tempered` those of the policy that drew the tokens.
+    Speculation lays out its own rows, and leaves `view` unused.
     """
-    options = canvas.options
-    schedule = None if options.order in CONFIDENCE_RULES else Schedule(canvas)
-    cache = KVCache(view.slots) if view.slots else None
-    uniforms = canvas.uniforms("token")
+    speculates = canvas.options.speculate
+    decoder = Speculation(pipeline, canvas, tempered) if speculates else _Steps(pipeline, canvas, view, tempered)
     while canvas.open.any():
-        asked = schedule.select(canvas.candidates()) if schedule else canvas.candidates()
-        samples, positions = np.nonzero(asked)
-        readout = partial(
-            _select_and_draw, samples=samples, uniforms=uniforms[asked], options=options, tempered=tempered
-        )
-        results = pipeline.read([pipeline.fit(view.batch(asked))], readout, cache)
-        tokens, logprobs = pipeline.from_last_stage(results, (2, len(samples))).numpy()
-        if not np.isfinite(logprobs).all():
-            raise RunError(f"the model's logits are not finite at decoding step {canvas.step + 1}")
-        chosen = tokens != _NOT_SELECTED
-        canvas.fill(samples[chosen], positions[chosen], tokens[chosen].astype(np.int64), logprobs[chosen])
-        if watch:
-            watch(canvas)
+        decoder.advance(watch or (lambda _: None))
     return [canvas.result(sample) for sample in range(len(canvas.tokens))]
 
 
-def _select_and_draw(
-    rows: Rows, samples: np.ndarray, uniforms: np.ndarray, options: Decoding, tempered: bool
-) -> Tensor:
+class _Steps:
+    """One step for each forward pass."""
+
+    def __init__(self, pipeline: Pipeline, canvas: Canvas, view: View, tempered: bool) -> None:
+        self._pipeline, self._canvas, self._view, self._tempered = pipeline, canvas, view, tempered
+        self._schedule = None if canvas.options.order in CONFIDENCE_RULES else Schedule(canvas)
+        self._cache = KVCache(view.slots) if view.slots else None
+        self._uniforms = canvas.uniforms("token")
+
+    def advance(self, watch: Callable[[Canvas], None]) -> None:
+        pipeline, canvas = self._pipeline, self._canvas
+        asked = self._schedule.select(canvas.candidates()) if self._schedule else canvas.candidates()
+        samples, positions = np.nonzero(asked)
+        # Ahead of the pass: a copy in the readout would hold the host until the device had caught up.
+        uniforms = torch.from_numpy(self._uniforms[samples, positions]).to(pipeline.world.device, non_blocking=True)
+        readout = partial(
+            _select_and_draw, samples=samples, uniforms=uniforms, options=canvas.options, tempered=self._tempered
+        )
+        results = pipeline.read([pipeline.fit(self._view.batch(asked))], readout, self._cache)
+        tokens, logprobs = pipeline.from_last_stage(results, (2, len(samples))).numpy()
+        check_finite(logprobs, canvas)
+        chosen = tokens != _NOT_SELECTED
+        canvas.passes[samples] += 1
+        canvas.fill(samples[chosen], positions[chosen], tokens[chosen].astype(np.int64), logprobs[chosen])
+        watch(canvas)
+
+
+def _select_and_draw(rows: Rows, samples: np.ndarray, uniforms: Tensor, options: Decoding, tempered: bool) -> Tensor:
     """[2, n] float64: each row's token, if it was selected, and that token's log-probability."""
-    device, chosen = rows.hidden.device, np.arange(len(samples))
-    if options.order in CONFIDENCE_RULES:
-        chosen = chosen[select_confident(samples, measure(rows, options), options)]
-    index = torch.from_numpy(chosen).to(device)
-    result = torch.full((2, len(samples)), _NOT_SELECTED, dtype=torch.float64, device=device)
-    result[:, index] = draw(rows, rows.hidden[index], torch.from_numpy(uniforms[chosen]).to(device), options, tempered)
+    if options.order not in CONFIDENCE_RULES:
+        return draw(rows, rows.hidden, uniforms, options, tempered)
+    chosen = np.flatnonzero(select_confident(samples, measure(rows, options), options))
+    index = torch.from_numpy(chosen).to(uniforms.device)
+    result = uniforms.new_full((2, len(samples)), _NOT_SELECTED)
+    result[:, index] = draw(rows, rows.hidden[index], uniforms[index], options, tempered)
     return result

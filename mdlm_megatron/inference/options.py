@@ -15,6 +15,7 @@ Decoder = Literal["mdlm", "any_order", "block", "causal"]
 Probability = Annotated[float, Field(gt=0, le=1)]
 
 CONFIDENCE_RULES = ("confidence", "entropy", "margin")
+_FIXED_ORDERS = ("left_to_right", "random")
 
 
 class Decoding(Section):
@@ -33,6 +34,8 @@ class Decoding(Section):
     stop: tuple[Count, ...] = ()
     defer_stop: bool = False
     seed: Count = 0
+    speculate: Annotated[int, Field(ge=2, le=16)] | None = None  # a pass has K (K + 1) rows per sample
+    approximate_cache: bool = False
 
 
 def resolve_decoding(trained: Config, vocabulary: Vocabulary, asked: dict[str, Any]) -> Decoding:
@@ -47,10 +50,14 @@ def resolve_decoding(trained: Config, vocabulary: Vocabulary, asked: dict[str, A
         "order": "left_to_right" if asked.get("decoder", objective.name) == "causal" else "confidence",
         "block_size": objective.block_sizes[0] or "all",
     } | trained.sample.model_dump(exclude_none=True)
+    if "speculate" in asked:
+        defaults["tokens_per_step"] = 1
     try:
         options = Decoding.model_validate(defaults | asked)
     except ValidationError as error:
         raise UserError(explain(error, depth=1)) from None
+    _check_speculation(options)
+    _check_approximate_cache(options)
     _check(options, asked, vocabulary)
     check_decoder(options.decoder, objective.name)
     if options.decoder == "block" and options.block_size not in [size or "all" for size in objective.block_sizes]:
@@ -68,6 +75,36 @@ def check_decoder(decoder: str, objective: str) -> None:
         say(
             f"warning: this model was trained as {objective}, not under the any-order masks, so expect poor samples "
             "and likelihoods; continue it with model.init_from and objective.name=any_order"
+        )
+
+
+def _check_speculation(options: Decoding) -> None:
+    if not options.speculate:
+        return
+    if options.decoder != "any_order":
+        raise UserError(
+            f"speculate needs an any_order model, which can check its own drafts, and this is decoder={options.decoder}"
+            "; leave it out"
+        )
+    if options.order not in _FIXED_ORDERS:
+        raise UserError(
+            f"speculate needs one position a step in an order that is fixed in advance, and order={options.order} "
+            f"is not that; use order={one_of(_FIXED_ORDERS)}"
+        )
+    if options.tokens_per_step != 1:
+        raise UserError("speculate gives the samples of tokens_per_step=1; give one of them")
+
+
+def _check_approximate_cache(options: Decoding) -> None:
+    if not options.approximate_cache:
+        return
+    if options.decoder != "mdlm":
+        raise UserError(f"approximate_cache is for mdlm; decoder={options.decoder} has an exact cache, so leave it out")
+    least = 1 if options.threshold else options.tokens_per_step
+    if options.block_size == "all" or options.block_size <= least:
+        raise UserError(
+            f"approximate_cache reuses keys between the steps of a block, which has no meaning for "
+            f"block_size={options.block_size}; use a number above {least}, such as block_size={max(32, 2 * least)}"
         )
 
 

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mdlm_megatron.config.schema import Config
+from mdlm_megatron.console import say
 from mdlm_megatron.data.manifest import SplitInfo
 from mdlm_megatron.data.tokenizer import Tokenizer
 from mdlm_megatron.errors import RunError
@@ -29,6 +30,9 @@ def sample(
     # Decoded alone, the new tokens could lose their leading space.
     head = os.path.commonprefix([text, head])  # noqa: RUF071
     completion = before_first(text[len(head) :], until)
+    extras: Result = {"ties": options.ties} if options.decoder == "any_order" else {}
+    if options.speculate:
+        extras["passes"] = trajectory.passes
     return {
         "id": prompt.id,
         "text": head + completion,
@@ -37,7 +41,17 @@ def sample(
         "steps": trajectory.steps,
         "logprobs": trajectory.logprobs,
         "decoder": options.decoder,
-    } | ({"ties": options.ties} if options.decoder == "any_order" else {})
+    } | extras
+
+
+def with_rate(samples: Iterable[Result]) -> Iterator[Result]:
+    """Passes speculation's results on, and after the last says what it gained."""
+    tokens = passes = 0
+    for result in samples:
+        tokens, passes = tokens + max([0, *result["steps"]]), passes + result["passes"]
+        yield result
+    if passes:
+        say(f"speculation: {tokens / passes:.2f} tokens per forward pass of a sample ({tokens:,} in {passes:,})")
 
 
 def score(item: Scored, found: "list[float] | Estimate", exact: bool) -> Result:

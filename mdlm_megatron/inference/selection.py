@@ -6,10 +6,12 @@ import numpy as np
 
 from mdlm_megatron.inference.canvas import Canvas
 from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.step_rows import ranks
 
 # Masks often tie exactly, as all do after an empty prompt. Rounding differs between layouts and batches, and must
 # not be what breaks such a tie.
 TIE_TOLERANCE = 2e-5
+_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -22,30 +24,31 @@ class Confidence:
 
 
 class Schedule:
-    """The rules that ignore the logits: each position's turn is fixed before the first step."""
+    """The rules that ignore the logits: each position's step is fixed before the first."""
 
     def __init__(self, canvas: Canvas) -> None:
-        self._options = options = canvas.options
-        if options.order == "left_to_right":
-            self._turns = np.broadcast_to(canvas.positions, canvas.tokens.shape)
-            return
-        self._turns = canvas.uniforms("order")
+        self._canvas, options = canvas, canvas.options
+        self._steps = np.full(canvas.tokens.shape, _NEVER)
+        sample, position = np.nonzero(canvas.open)
+        turn = position if options.order == "left_to_right" else canvas.uniforms("order")[sample, position]
+        block = sample * len(canvas.positions) + canvas.blocks[sample, position]  # ascending
+        by_turn = np.lexsort((turn, block))
         if options.order == "ancestral":
             # Under MDLM's reverse process with T steps, a position's step is uniform and independent of the others'.
             # A step that unmasks nothing is never taken, so it costs no forward pass.
-            block_lengths = np.stack(
-                [
-                    np.bincount(blocks, to_fill)[blocks]
-                    for blocks, to_fill in zip(canvas.blocks, canvas.open, strict=True)
-                ]
-            )
-            self._turns = np.floor(self._turns * np.ceil(block_lengths / options.tokens_per_step))
+            group = np.floor(turn[by_turn] * np.ceil(np.bincount(block)[block] / options.tokens_per_step))
+        else:
+            group = ranks(block) // min(options.tokens_per_step, len(canvas.positions))
+        steps = ((np.diff(block, prepend=-1) != 0) | (np.diff(group, prepend=-1) != 0)).cumsum()
+        self._steps[sample, position[by_turn]] = 1 + steps - steps[np.searchsorted(sample, sample)]
 
     def select(self, candidates: np.ndarray) -> np.ndarray:
         """[b, L] bool -> [b, L] bool."""
-        turns = np.where(candidates, self._turns, np.inf)
-        last = 0 if self._options.order == "ancestral" else min(self._options.tokens_per_step, turns.shape[1]) - 1
-        return candidates & (turns <= np.partition(turns, last, axis=1)[:, last, None])
+        return candidates & (self._steps == self._canvas.taken[:, None] + 1)
+
+    def order(self) -> np.ndarray:
+        """[b, L]: the positions in the order in which they are filled, and after them the rest."""
+        return self._steps.argsort(1, kind="stable")
 
 
 def select_confident(samples: np.ndarray, confidence: Confidence, options: Decoding) -> np.ndarray:
@@ -58,7 +61,7 @@ def select_confident(samples: np.ndarray, confidence: Confidence, options: Decod
     tier = np.concatenate([[0], apart.cumsum()])
     rank = np.empty(len(samples), np.int64)
     # Inside a tier of ties, the leftmost goes first.
-    rank[by_score[np.lexsort((by_score, tier))]] = np.arange(len(samples)) - np.searchsorted(samples, samples)
+    rank[by_score[np.lexsort((by_score, tier))]] = ranks(samples)
     if options.threshold is None:
         return rank < options.tokens_per_step
     only_stops_left = np.bincount(samples, ~deferred)[samples] == 0

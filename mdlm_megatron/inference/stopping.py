@@ -25,7 +25,7 @@ class StopTexts:
     def __call__(self, canvas: Canvas) -> None:
         for sample in np.flatnonzero(canvas.open.any(1)):
             given, filled = len(canvas.prompts[sample].tokens), canvas.open[sample].argmax()
-            if filled <= given or not (canvas.steps[sample, given:filled] == canvas.step).any():
+            if filled <= given or not (canvas.steps[sample, given:filled] == canvas.taken[sample]).any():
                 continue
             start = max(given - _LOOK_BACK, 0)
             head, text = (self.tokenizer.decode(canvas.tokens[sample, start:end].tolist()) for end in (given, filled))

@@ -1,0 +1,111 @@
+"""Lossless parallel decoding: an any-order model drafts its next tokens from independent masks, and checks them.
+
+With the order fixed, a sample is a row of turns. One pass takes its last token and K - 1 drafts, each seeing those
+before it, and after each of these K tokens the masks of the next K turns. The first mask of each group is the one that
+a step of one token would have run, and judges the next draft. The others of the group in which the round ends give the
+next round's drafts, so drafting takes no pass of its own.
+
+Each position has three uniforms: to draft, to accept, and to replace. A position may be drafted in several rounds from
+the same one, since nothing that is kept depends on a draft beyond the first that fell.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.trajectory import GIVEN
+from mdlm_megatron.inference.canvas import Canvas, check_finite
+from mdlm_megatron.inference.selection import Schedule
+from mdlm_megatron.inference.step_rows import FIRST_SLOT, StepRows, pack, ranks
+from mdlm_megatron.inference.verification import Proposal, verify
+from mdlm_megatron.model.cache import KVCache
+from mdlm_megatron.model.language_model import Rows
+from mdlm_megatron.parallel.pipeline import Pipeline
+
+
+class Speculation:
+    """Fills the canvas one token at a time, so steps and stopping are those of `tokens_per_step=1`."""
+
+    def __init__(self, pipeline: Pipeline, canvas: Canvas, tempered: bool) -> None:
+        assert canvas.options.speculate
+        self._pipeline, self._canvas, self._tempered = pipeline, canvas, tempered
+        self._turns = turns = canvas.options.speculate
+        # Rounds keep their shape to the end. Turns past a sample's last are run, and nothing that is kept sees them.
+        self._order = np.pad(Schedule(canvas).order(), ((0, 0), (0, 2 * turns)))
+        self._uniforms = np.stack(
+            [np.take_along_axis(canvas.uniforms(purpose), self._order, 1) for purpose in ("accept", "token", "draft")]
+        )
+        self._given = (canvas.steps == GIVEN).sum(1)
+        self._cache = KVCache(FIRST_SLOT + len(canvas.positions) + turns * (turns + 1))
+        self._drafts = np.zeros((2, len(canvas.tokens), 0))  # their tokens and q; none before the first pass
+        self._sources: torch.Tensor | None = None  # [b, K - 1, h], on the last stage
+
+    def advance(self, watch: Callable[[Canvas], None]) -> None:
+        """One forward pass, which gives every unfinished sample 1 to K tokens."""
+        pipeline, canvas, turns = self._pipeline, self._canvas, self._turns
+        samples = np.flatnonzero(canvas.open.any(1))
+        ahead = samples[:, None], canvas.taken[samples, None] + np.arange(2 * turns)
+        positions, uniforms = self._order[ahead], self._uniforms[:, *ahead]
+        drafts, q = self._drafts[0, samples].astype(np.int64), self._drafts[1, samples]
+        bars = uniforms[0, :, : q.shape[1]] * q
+        # One copy to the device, ahead of the pass.
+        columns = [samples[:, None], drafts, bars, uniforms[1, :, :turns], uniforms[2]]
+        sent = torch.from_numpy(np.hstack(columns)).to(pipeline.world.device, non_blocking=True)
+        index, *sent_columns = sent.split([column.shape[1] for column in columns], dim=1)
+        index = index[:, 0].long()
+        readout = partial(self._verify, index, *sent_columns)
+        results = pipeline.read([pipeline.fit(self._batch(samples, positions, drafts))], readout, self._cache)
+        if results:  # not in the readout, which an interleaved pipeline calls more than once
+            assert self._sources is not None
+            self._sources[index] = results[0][0]
+        outcome = pipeline.from_last_stage([result[1] for result in results], (4, len(samples), turns)).numpy()
+        check_finite(outcome, canvas)
+
+        kept, last = outcome[:2, :, 0].astype(np.int64)
+        tokens = np.column_stack([drafts, last])
+        tokens[np.arange(len(samples)), kept] = last
+        self._drafts = np.zeros((2, len(canvas.tokens), turns - 1))
+        self._drafts[:, samples] = outcome[1:3, :, 1:]
+        canvas.passes[samples] += 1
+        for turn in range(kept.max() + 1):
+            if (going := (turn <= kept) & canvas.open.any(1)[samples]).any():
+                canvas.fill(samples[going], positions[going, turn], tokens[going, turn], outcome[3, going, turn])
+                watch(canvas)
+
+    def _verify(
+        self,
+        index: torch.Tensor,
+        drafts: torch.Tensor,
+        bars: torch.Tensor,
+        final: torch.Tensor,
+        fresh: torch.Tensor,
+        rows: Rows,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._sources is None:
+            self._sources = rows.hidden.new_zeros(len(self._canvas.tokens), self._turns - 1, rows.hidden.shape[1])
+        proposal = Proposal(drafts.long(), bars, self._sources[index], final, fresh)
+        return verify(rows, proposal, self._canvas.options, self._tempered)
+
+    def _batch(self, samples: np.ndarray, positions: np.ndarray, drafts: np.ndarray) -> Batch:
+        """A token's slot is its turn, after the given ones. The next round writes over fallen drafts and all masks."""
+        canvas, turns, count = self._canvas, self._turns, drafts.shape[1]
+        ends = FIRST_SLOT + self._given + canvas.taken
+        if canvas.step == 0:
+            sample, position = np.nonzero((canvas.steps == GIVEN) & canvas.open.any(1, keepdims=True))
+            slot, sees = FIRST_SLOT + ranks(sample), ends[sample]
+        else:
+            sample, position = samples, self._order[samples, canvas.taken[samples] - 1]
+            slot = sees = ends[sample] - 1
+        filled = StepRows(sample, canvas.tokens[sample, position], position, slot, sees, False)
+        sample, end = samples[:, None], ends[samples, None]
+        slot = end + np.arange(count)
+        drafted = StepRows(sample, drafts, positions[:, :count], slot, slot, False)
+        mask = np.arange((count + 1) * turns)
+        kept, turn = np.divmod(mask, turns)
+        masks = StepRows(
+            sample, canvas.vocabulary.mask_id, positions[:, kept + turn], end + count + mask, end + kept, True
+        )
+        return pack(canvas, filled, drafted, masks)
