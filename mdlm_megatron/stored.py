@@ -25,22 +25,42 @@ class Stored(BaseModel):
     def read(cls, folder: Path) -> Self:
         path = folder / cls.FILE
         try:
-            fields = json.loads(path.read_bytes())
-            newer = fields["format_version"] > cls.VERSION
+            return cls.parse(path.read_bytes(), path)
         except OSError as error:
             raise (RunError if may_pass(error) else UserError)(f"cannot read {path}: {error.strerror}") from None
+
+    @classmethod
+    def parse(cls, content: bytes, path: Path | str) -> Self:
+        """`path` is where the content is from, for messages."""
+        try:
+            fields = json.loads(content)
+            version = fields["format_version"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: {error!r}") from None
-        if newer:
-            raise NewerFormat(
-                f"{path} has format version {fields['format_version']}, but this release reads up to "
-                f"{cls.VERSION}; upgrade mdlm-megatron"
-            )
+        check_version(path, version, cls.VERSION)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            raise UserError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+            key = ".".join(map(str, first["loc"]))
+            if first["type"] == "extra_forbidden":
+                raise UserError(f"{path} {unknown_setting(key)}") from None
+            raise UserError(f"{path} is damaged: {key}: {first['msg']}") from None
+
+
+def check_version(path: Path | str, version: object, newest: int) -> None:
+    """Comes before anything else is read there: a later release may have changed all of it."""
+    if not isinstance(version, int | float):
+        raise UserError(f"{path} is damaged: its format_version is {version!r:.40}, not a number")
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, but this release reads up to {newest}; upgrade mdlm-megatron"
+        )
+
+
+def unknown_setting(key: str) -> str:
+    """Settings are added without a new format version."""
+    return f"has the setting {key}, which this release does not know; if a later one wrote it, upgrade mdlm-megatron"
 
 
 def why_not_writable(folder: Path) -> str:

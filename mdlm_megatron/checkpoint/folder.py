@@ -9,6 +9,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from mdlm_megatron.checkpoint.checksums import Checksums
+from mdlm_megatron.checkpoint.run_format import check_run_format
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
 from mdlm_megatron.data.origin import DataOrigin
@@ -83,6 +84,8 @@ def damage(folder: Path, share: slice = slice(0), alone: bool = False) -> str:
             return str(error)
     try:
         checksums = Checksums.read(folder)
+    except NewerFormat:
+        raise
     except UserError as error:
         return str(error)
     names = sorted(checksums.files)
@@ -107,6 +110,7 @@ class Checkpoint:
     @classmethod
     def newest(cls, run_dir: Path, check: Callable[[Path], str] = damage) -> Self | None:
         """The newest in which `check` finds no damage. A run that has only damaged ones is not a new run."""
+        check_run_format(run_dir)
         damaged: list[tuple[Path, str]] = []
         for folder in step_folders(run_dir).values():
             if not (why := check(folder)):

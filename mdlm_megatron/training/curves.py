@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from mdlm_megatron.checkpoint.run_format import check_run_format
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.textfile import read_lines
 
@@ -15,6 +16,7 @@ Curves = dict[str, dict[float, float]]  # key -> step -> value
 def read_curves(run: Path) -> Curves:
     """`run` is a run directory, or the file itself. What is no finite number becomes NaN: a gap in its curve."""
     path = run / "metrics.jsonl" if run.is_dir() else run
+    check_run_format(path.parent)
     if not path.exists():
         raise UserError(f"{path} does not exist; name a run directory in which training has started")
     curves: Curves = defaultdict(dict)

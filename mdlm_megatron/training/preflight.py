@@ -6,6 +6,7 @@ from typing import Self
 
 from mdlm_megatron.checkpoint.folder import Branch, Checkpoint, CheckpointInfo, step_folders
 from mdlm_megatron.checkpoint.lock import check_free
+from mdlm_megatron.checkpoint.run_format import check_run_format
 from mdlm_megatron.checkpoint.source import ModelSource, find_model
 from mdlm_megatron.config.files import RESOLVED_HEADER
 from mdlm_megatron.config.kernels import Kernels, choose_kernels
@@ -130,6 +131,7 @@ def _check_run_dir(run_dir: Path) -> None:
         raise UserError(f"run.dir={run_dir} can't be written, since {why}; choose another")
     if (run_dir / CheckpointInfo.FILE).exists():
         raise UserError(f"run.dir={run_dir} is a checkpoint; use its run's folder, or model.init_from={run_dir}")
+    check_run_format(run_dir)
     check_free(run_dir)
     saved = run_dir / "config.yaml"
     ours = saved.is_file() and saved.read_bytes().startswith(RESOLVED_HEADER.encode())

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from mdlm_megatron.checkpoint import run_format
 from mdlm_megatron.config.files import dump_config
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
@@ -34,13 +35,14 @@ class Report:
         self._write_config()
         self._metrics = MetricsFile(self._dir, run.done_steps or -1)
         self._samples = MetricsFile(self._dir, run.done_steps, "samples.jsonl")
-        self._history = MetricsFile(self._dir, name="history.jsonl")
+        self._history = MetricsFile(self._dir, name=run_format.HISTORY)
         for line in opening(run):
             say(line)
         source = run.resume or run.init_from
         self.event(
             run.done_steps,
             "branched" if run.branching else "resumed" if run.resume else "started",
+            format_version=run_format.VERSION,
             source=source and str(source.path),
             changes=changes(run),
             host=socket.gethostname(),

@@ -12,6 +12,7 @@ from mdlm_megatron.config.files import explain
 from mdlm_megatron.config.schema import Architecture, ObjectiveConfig, SampleConfig
 from mdlm_megatron.config.section import Section
 from mdlm_megatron.errors import UserError, one_of
+from mdlm_megatron.stored import check_version, unknown_setting
 
 MODEL_TYPE = "mdlm_megatron"
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -107,7 +108,9 @@ class _Fields:
 
 def read_config(path: Path) -> Described:
     fields = _Fields(path, read_json(path))
-    kind = fields.values.get("model_type")
+    kind, ours = fields.values.get("model_type"), fields.values.get("mdlm")
+    if isinstance(ours, dict) and "format_version" in ours:
+        check_version(path, ours["format_version"], FORMAT_VERSION)
     if kind not in (*FAMILIES, "llada", MODEL_TYPE):
         raise fields.refuse("model_type", f"use a {one_of([*FAMILIES, 'llada'])} model, or one from mdlm export")
     fields.only({"quantization_config": ()})
@@ -120,6 +123,8 @@ def read_config(path: Path) -> Described:
         longest = fields.count("max_position_embeddings", 2048)
         return Described(_architecture(fields, usage.family, longest), fields.count("vocab_size"), longest, usage)
     except ValidationError as error:
+        if (first := error.errors()[0])["type"] == "extra_forbidden":
+            raise UserError(f"{path} {unknown_setting('.'.join(map(str, ('mdlm', *first['loc']))))}") from None
         raise UserError(f"{path}: {explain(error)}") from None
 
 

@@ -16,8 +16,9 @@ from mdlm_megatron.data.holdout import Holdout
 from mdlm_megatron.data.preparation.batches import Bookmark
 from mdlm_megatron.data.writer import SplitWriter
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.stored import publish, why_not_writable, write_atomically
+from mdlm_megatron.stored import check_version, publish, why_not_writable, write_atomically
 
+_VERSION = 1  # also of settings that name none
 _PARTS, _SETTINGS, _SAVED, _DONE = "parts", "settings.json", "saved.npz", "done.npz"
 
 
@@ -47,6 +48,7 @@ class Workspace:
         """A failure leaves what can be resumed, and nothing else."""
         if why := why_not_writable(self.root):
             raise UserError(f"--out {self.out} can't be written, since {why}; choose another")
+        self._settings()  # a later release's work is refused before any of it is touched
         self.own.mkdir(parents=True, exist_ok=True)
         with _locked(self.own / "lock", f"another `mdlm prepare` is writing {self.out}; wait for it, or end it"):
             if self.parts == 1:  # it was killed while merging; resuming checks that the input is the same
@@ -68,16 +70,12 @@ class Workspace:
 
     def agree(self, settings: Mapping[str, Any]) -> None:
         """Refuses to add to work that was done under other settings."""
-        for path in sorted(self.root.glob(f"{_PARTS}/*/{_SETTINGS}")):
-            if path.parent == self.own and not any(self.own.glob("*.npz")):
-                continue
-            try:
-                theirs = json.loads(path.read_bytes())
-            except FileNotFoundError:  # that part has just failed
+        for folder, theirs in self._settings().items():
+            if folder == self.own and not any(self.own.glob("*.npz")):
                 continue
             if differ := [name for name, value in settings.items() if theirs.get(name) != value]:
                 raise self.cannot_resume(f"it differs in {', '.join(differ)}")
-        write_atomically(self.own / _SETTINGS, json.dumps(settings))
+        write_atomically(self.own / _SETTINGS, json.dumps({"format_version": _VERSION, **settings}))
 
     def clear_leftovers(self) -> None:
         """Of a single run that was killed before it saved, perhaps under other settings."""
@@ -119,6 +117,19 @@ class Workspace:
 
     def discard(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)
+
+    def _settings(self) -> dict[Path, dict[str, Any]]:
+        """Of each part that has begun, by its folder."""
+        found = {}
+        for path in sorted(self.root.glob(f"{_PARTS}/*/{_SETTINGS}")):
+            try:
+                found[path.parent] = settings = dict(json.loads(path.read_bytes()))
+            except FileNotFoundError:  # that part has just failed
+                continue
+            except (ValueError, TypeError):
+                raise self.cannot_resume(f"{path} is damaged") from None
+            check_version(self.root, settings.get("format_version", _VERSION), _VERSION)
+        return found
 
     def _folder(self, part: int) -> Path:
         return self.root / _PARTS / f"{part:05}-of-{self.parts:05}"
