@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mdlm_megatron.diffusion.dense import mdlm_loss, mdlm_masked_forward_process, mdlm_rb_loss
-    from mdlm_megatron.inference.api import load
+    from mdlm_megatron.errors import RunError, UserError
+    from mdlm_megatron.inference.api import Model, load
 
 __version__ = "0.1.0"
-__all__ = ["load", "mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
+__all__ = ["Model", "RunError", "UserError", "load", "mdlm_loss", "mdlm_masked_forward_process", "mdlm_rb_loss"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Model": "inference.api",
+    "RunError": "errors",
+    "UserError": "errors",
     "load": "inference.api",
     "mdlm_loss": "diffusion.dense",
     "mdlm_masked_forward_process": "diffusion.dense",

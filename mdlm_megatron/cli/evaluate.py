@@ -1,4 +1,4 @@
-"""The bound, perplexity and bits per byte on a prepared split."""
+"""The bound, perplexity and bits per byte on a split of a dataset."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

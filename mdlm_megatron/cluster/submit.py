@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from mdlm_megatron.cluster.allocation import Request
 from mdlm_megatron.cluster.container import Container
 from mdlm_megatron.cluster.script import Setting, render
+from mdlm_megatron.config.files import dump_config
 from mdlm_megatron.config.schema import Config
 from mdlm_megatron.console import say
 from mdlm_megatron.errors import UserError
@@ -55,16 +54,8 @@ class Job:
         return render(self.request.options(), settings)
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        """Also quotes what would otherwise be read back as null, or with other line ends."""
-        misread = value.lower() == "none" or not value.isprintable()
-        return super().represent_scalar(tag, value, '"' if misread else style)
-
-
 def frozen(config: Config) -> str:
-    settings = config.model_dump(mode="json")
-    return _FROZEN_HEADER + yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return dump_config(config, _FROZEN_HEADER)
 
 
 def submit(job: Job) -> tuple[str, Path]:

@@ -42,8 +42,15 @@ def read_overrides(overrides: Sequence[str], allowed: Sequence[str]) -> dict[str
     return settings
 
 
-def dump_config(config: Config) -> str:
-    return RESOLVED_HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump_config(config: Config, header: str = RESOLVED_HEADER) -> str:
+    return header + yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Also quotes what would otherwise be read back as null, or with other line ends."""
+        misread = value.lower() == "none" or not value.isprintable()
+        return super().represent_scalar(tag, value, '"' if misread else style)
 
 
 def _read(path: Path, children: tuple[Path, ...] = ()) -> Settings:

@@ -8,8 +8,8 @@ from textwrap import shorten
 from mdlm_megatron.config.data import DataConfig
 from mdlm_megatron.data.bin_tokens import BinTokens, Pair, find_pair
 from mdlm_megatron.data.digest import digest_of
-from mdlm_megatron.data.manifest import Manifest
-from mdlm_megatron.data.mds import INDEX, read_index
+from mdlm_megatron.data.manifest import INDEX, Manifest
+from mdlm_megatron.data.mds import read_index
 from mdlm_megatron.data.mds_tokens import MdsTokens, find_mds
 from mdlm_megatron.data.remote import inside, is_remote
 from mdlm_megatron.data.shard_file import damaged
@@ -17,7 +17,7 @@ from mdlm_megatron.data.splits import ExampleSplit, Split, TextSplit
 from mdlm_megatron.data.storage import Storage
 from mdlm_megatron.data.token_ids import check_ids
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
-from mdlm_megatron.data.tokenizer_files import TokenizerFiles, parsed
+from mdlm_megatron.data.tokenizer_files import TokenizerFiles
 from mdlm_megatron.errors import UserError
 
 
@@ -48,7 +48,7 @@ def find_dataset(location: str, config: DataConfig, tokenizer: TokenizerFiles | 
     prefix = re.sub(r"\.(bin|idx)$", "", location)
     if prefix == location or Path(location).is_dir():
         if content := storage.read(inside(location, Manifest.FILE)):
-            return _prepared(location, parsed(Manifest, location, content), storage)
+            return _prepared(location, Manifest.parse(content, inside(location, Manifest.FILE)), storage)
         if indexes := _indexes(location, storage):
             return _mds(location, indexes, config, storage, named())
     if pairs := _pairs(prefix, storage):

@@ -12,6 +12,8 @@ from pydantic import BaseModel
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.stored import Stored, write_atomically
 
+INDEX = "index.json"  # of each split, and of any MDS set
+
 
 class ExamplesInfo(BaseModel, frozen=True):
     """How a split of fine-tuning examples is packed."""

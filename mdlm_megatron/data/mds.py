@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mdlm_megatron.data.manifest import INDEX
 from mdlm_megatron.data.remote import inside, is_remote
 from mdlm_megatron.data.shard_file import ShardFile, damaged
 from mdlm_megatron.data.storage import Storage
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.job import is_lead
-
-INDEX = "index.json"
 
 
 class Column(NamedTuple):

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from mdlm_megatron.data.digest import digest_of
-from mdlm_megatron.data.mds import INDEX, Shard, read_index
+from mdlm_megatron.data.manifest import INDEX
+from mdlm_megatron.data.mds import Shard, read_index
 from mdlm_megatron.data.remote import inside
 from mdlm_megatron.data.shard_file import ShardFile
 from mdlm_megatron.data.storage import Storage

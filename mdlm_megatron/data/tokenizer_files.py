@@ -14,7 +14,7 @@ from mdlm_megatron.data.remote import inside, is_remote
 from mdlm_megatron.data.storage import Storage
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
 from mdlm_megatron.errors import UserError
-from mdlm_megatron.stored import Stored, publish
+from mdlm_megatron.stored import publish
 
 # The downloaders can't list a folder.
 _OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -35,7 +35,7 @@ class TokenizerFiles:
             return cls(TokenizerInfo.read(Path(owner, FOLDER)), Path(owner))
         folder = inside(owner, FOLDER)
         files = {TokenizerInfo.FILE: _required(folder, TokenizerInfo.FILE, storage)}
-        info = parsed(TokenizerInfo, folder, files[TokenizerInfo.FILE])
+        info = TokenizerInfo.parse(files[TokenizerInfo.FILE], inside(folder, TokenizerInfo.FILE))
         if info.kind != "bytes":
             files["tokenizer.json"] = _required(folder, "tokenizer.json", storage)
         for name in _OPTIONAL:
@@ -57,9 +57,13 @@ class TokenizerFiles:
                 message = str(error).replace("--tokenizer ", "data.tokenizer=")
                 message = message.replace("--mask-token", "data.mask_token").replace("--eos-token", "data.eos_token")
                 raise UserError(message) from None
-            folder = Path(owner, FOLDER)
-            files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-            return cls(TokenizerInfo.read(folder), files=files)
+            return cls.in_memory(Path(owner))
+
+    @classmethod
+    def in_memory(cls, owner: Path) -> Self:
+        """Of a local folder that may not last."""
+        files = {path.name: path.read_bytes() for path in (owner / FOLDER).iterdir() if path.is_file()}
+        return cls(TokenizerInfo.read(owner / FOLDER), files=files)
 
     def owner(self, cache_dir: str | None) -> Path:
         """A local folder with the tokenizer in it."""
@@ -75,16 +79,6 @@ class TokenizerFiles:
                     Path(scratch, name).write_bytes(content)
                     publish(Path(scratch, name), path)
         return owner
-
-
-def parsed[T: Stored](kind: type[T], folder: str, content: bytes) -> T:
-    """One of our JSON files, downloaded from `folder`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, kind.FILE).write_bytes(content)
-        try:
-            return kind.read(Path(scratch))
-        except UserError as error:
-            raise UserError(str(error).replace(scratch, folder)) from None
 
 
 def _required(folder: str, name: str, storage: Storage) -> bytes:

@@ -47,8 +47,7 @@ class HuggingFaceSource:
         weights = Weights.open(folder, described.architecture, described.rows)
         with tempfile.TemporaryDirectory() as owner:
             notes = _store_tokenizer(folder, Path(owner), mask_token, eos_token)
-            files = {path.name: path.read_bytes() for path in Path(owner, FOLDER).iterdir() if path.is_file()}
-            tokenizer = TokenizerFiles(TokenizerInfo.read(Path(owner, FOLDER)), files=files)
+            tokenizer = TokenizerFiles.in_memory(Path(owner))
         vocabulary = tokenizer.info.vocabulary
         if set(range(described.rows, vocabulary.size)) - {vocabulary.mask_id, vocabulary.eos_id}:
             raise UserError(

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from mdlm_megatron.data.manifest import INDEX
 from mdlm_megatron.stored import write_atomically
-
-INDEX = "index.json"
 
 
 def encode_sample(columns: Sequence[np.ndarray]) -> bytes:

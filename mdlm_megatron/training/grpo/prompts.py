@@ -13,7 +13,7 @@ from mdlm_megatron.data.digest import digest_of
 from mdlm_megatron.data.inputs import find_files, holds_records
 from mdlm_megatron.data.origin import DataOrigin
 from mdlm_megatron.data.records import checked_text, find_field, no_field, read_records
-from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo, load_tokenizer
+from mdlm_megatron.data.tokenizer import load_tokenizer
 from mdlm_megatron.data.tokenizer_files import TokenizerFiles
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.inference.requests import Reader
@@ -36,7 +36,7 @@ class Prompts:
 
     @classmethod
     def find(cls, config: Config, model: ModelSource) -> Self:
-        data, folder, skipped = config.data, model.tokenizer_owner / FOLDER, Counter[str]()
+        data, skipped = config.data, Counter[str]()
         train, stop = _read(Path(data.path), config, model, skipped)
         val = _read(Path(data.val_path), config, model, skipped)[0] if data.val_path else []
         if data.val_fraction:
@@ -48,8 +48,7 @@ class Prompts:
         parts = (
             part for p in train for part in (p.tokens.tobytes(), json.dumps(p.record, sort_keys=True, default=str))
         )
-        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-        tokenizer = TokenizerFiles(TokenizerInfo.read(folder), files=files)
+        tokenizer = TokenizerFiles.in_memory(model.tokenizer_owner)
         return cls(config, train, val, (model.vocabulary.eos_id, *stop), tokenizer, digest_of(*parts), skipped)
 
     @property

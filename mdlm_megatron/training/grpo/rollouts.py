@@ -34,12 +34,8 @@ class Rollouts:
 
 class Sampler:
     def __init__(self, pipeline: Pipeline, prompts: Prompts) -> None:
-        self._pipeline, self._config, self._tokenizer = (
-            pipeline,
-            prompts.config,
-            load_tokenizer(prompts.tokenizer_owner),
-        )
-        config = prompts.config
+        self._config = config = prompts.config
+        self._pipeline, self._tokenizer = pipeline, load_tokenizer(prompts.tokenizer_owner)
         asked = {"length": config.grpo.length, "stop": prompts.stop, "seed": config.run.seed}
         self.options, self.rewards = resolve_decoding(config, prompts.vocabulary, asked), Rewards(config.grpo)
 
