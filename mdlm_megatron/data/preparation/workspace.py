@@ -18,7 +18,7 @@ from mdlm_megatron.data.writer import SplitWriter
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.stored import check_version, publish, why_not_writable, write_atomically
 
-_VERSION = 1  # also of settings that name none
+VERSION = 1  # also of settings that name none
 _PARTS, _SETTINGS, _SAVED, _DONE = "parts", "settings.json", "saved.npz", "done.npz"
 
 
@@ -75,7 +75,7 @@ class Workspace:
                 continue
             if differ := [name for name, value in settings.items() if theirs.get(name) != value]:
                 raise self.cannot_resume(f"it differs in {', '.join(differ)}")
-        write_atomically(self.own / _SETTINGS, json.dumps({"format_version": _VERSION, **settings}))
+        write_atomically(self.own / _SETTINGS, json.dumps({"format_version": VERSION, **settings}))
 
     def clear_leftovers(self) -> None:
         """Of a single run that was killed before it saved, perhaps under other settings."""
@@ -128,7 +128,7 @@ class Workspace:
                 continue
             except (ValueError, TypeError):
                 raise self.cannot_resume(f"{path} is damaged") from None
-            check_version(self.root, settings.get("format_version", _VERSION), _VERSION)
+            check_version(self.root, settings.get("format_version", VERSION), VERSION)
         return found
 
     def _folder(self, part: int) -> Path:
