@@ -69,6 +69,7 @@ def _lines(path: Path) -> tuple[list[str], dict[str, dict[str, str]]]:
     """The opening comment, and the text of each setting by section and key."""
     text = path.read_text("utf-8")
     lines, root = text.splitlines(), yaml.compose(text, yaml.BaseLoader)
+    assert root is not None
     parts = {name.value: (name.start_mark.line, value) for name, value in root.value}
     sections = _lines(path.with_name(parts.pop("extends")[1].value))[1] if "extends" in parts else {}
     for section, (last, settings) in parts.items():

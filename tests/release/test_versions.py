@@ -63,7 +63,9 @@ def assert_refused(commands, words, capsys):
     for command in commands:
         capsys.readouterr()
         assert main(command.split()) == 2, command
-        assert words in capsys.readouterr().err, command
+        message = capsys.readouterr().err
+        assert words in message, command
+        assert "damaged" not in message, command  # or a run would set it aside, and go on from an earlier one
         assert content() == before, command
 
 
