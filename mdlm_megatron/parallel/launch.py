@@ -49,6 +49,7 @@ class Ranks:
     """Local ranks live until `close`, so they can keep a model between calls. A failure ends all of them."""
 
     def __init__(self, size: int, device: Device, import_main: bool = False) -> None:
+        self._device = device
         self._here = outer_member() or (Member(0, 1, 0, None) if size == 1 else None)
         self._workers: list[tuple[Connection, BaseProcess]] = []
         if self._here:
@@ -59,10 +60,9 @@ class Ranks:
         # Ranks forked from one server share its imports. CUDA does not survive a fork.
         context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         context.set_forkserver_preload(SHARED_IMPORTS)
-        environment = dict(os.environ) if device == "cpu" else None
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, Member(rank, size, rank, rendezvous), self._folder.name, environment)
+            arguments = (theirs, Member(rank, size, rank, rendezvous), device, self._folder.name, dict(os.environ))
             process = context.Process(target=_serve, args=arguments, daemon=True)
             with contextlib.nullcontext() if import_main else _main_hidden():
                 process.start()
@@ -82,7 +82,7 @@ class Ranks:
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Calls `work(member, *arguments)` on every rank; returns the result of rank 0, or of this rank."""
         if self._here:
-            importlib.import_module(_PRELOAD)
+            _prepare(self._device)
             try:
                 return work(self._here, *arguments)
             except Exception as error:
@@ -127,6 +127,14 @@ class Ranks:
             if failures := [result for result in results.values() if isinstance(result, _Failure)]:
                 raise min(failures, key=lambda failure: failure.time).error
         return results[0]
+
+
+def _prepare(device: Device) -> None:
+    importlib.import_module(_PRELOAD)
+    if device == "cpu":
+        from mdlm_megatron.parallel.gloo import share_gloo_threads
+
+        share_gloo_threads()
 
 
 @contextlib.contextmanager
@@ -187,18 +195,18 @@ def _receive(connection: Connection, rank: int, process: BaseProcess) -> Any:
         return _Failure(-1, error)
 
 
-def _serve(connection: Connection, member: Member, folder: str, environment: dict[str, str] | None) -> None:
+def _serve(connection: Connection, member: Member, device: Device, folder: str, environment: dict[str, str]) -> None:
     global _launcher
     _launcher = connection
     threads_chosen = "OMP_NUM_THREADS" in os.environ
-    if environment is not None:  # a forked rank has the variables that the launcher had at its first job
+    if device == "cpu":  # a forked rank has the variables that the launcher had at its first job
         os.environ.clear()
         os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     threading.Thread(target=_die_with_launcher, args=(folder,), daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
-        importlib.import_module(_PRELOAD)
+        _prepare(device)
         if not threads_chosen:
             import torch
 

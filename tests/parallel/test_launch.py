@@ -1,6 +1,7 @@
 """A rank that dies takes the others down, with its own error on screen and no process left."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -66,11 +67,36 @@ def test_the_failed_rank_is_blamed_and_the_others_end(tmp_path, how, kind, messa
     assert not any(map(alive, pids))
 
 
-def test_killing_the_launcher_leaves_no_orphan_and_the_run_resumes(data, tmp_path):
+def surroundings(_):
+    return [os.environ.get(name) for name in ("MDLM_OLD", "MDLM_NEW")], gc.isenabled(), set(sys.modules)
+
+
+def test_ranks_have_the_launchers_present_variables_and_collect_garbage(monkeypatch):
+    monkeypatch.setenv("MDLM_OLD", "old")
+    assert on_ranks(surroundings, dp=2)[:2] == (["old", None], True)
+    monkeypatch.delenv("MDLM_OLD")
+    monkeypatch.setenv("MDLM_NEW", "new")
+    assert on_ranks(surroundings, dp=2)[:2] == ([None, "new"], True)
+
+
+def test_ranks_import_no_library_that_leaves_files_or_semaphores_when_killed():
+    assert not {"sklearn", "transformers", "wandb"} & on_ranks(surroundings, dp=2)[2]
+
+
+def network_threads(_):
+    return [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()].count("gloo_tcp_loop\n")
+
+
+def test_all_groups_of_a_rank_share_one_network_thread():
+    assert on_ranks(network_threads, tp=2) == 1
+
+
+def test_killing_the_launcher_leaves_no_orphan_and_the_run_resumes(data, tmp_path, tmp_path_factory):
     settings = ("train.steps=40", "parallel.dp=2")
+    temporary = tmp_path_factory.mktemp("t")  # short, as it holds a socket
     run = tmp_path / "a run with 'quotes' and $signs"
     arguments = [sys.executable, "-m", "mdlm_megatron", *command(data, run, *settings)]
-    with subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(tmp_path)}) as launcher:
+    with subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(temporary)}) as launcher:
         try:
             wait_until(lambda: (run / "checkpoints" / "step-00000004").exists() or launcher.poll() is not None)
             started = descendants(launcher.pid)
@@ -78,5 +104,6 @@ def test_killing_the_launcher_leaves_no_orphan_and_the_run_resumes(data, tmp_pat
             launcher.kill()
     assert len(started) >= 2
     wait_until(lambda: not any(map(alive, started)))
+    assert not list(temporary.glob("mdlm-*"))
     assert not (run / "checkpoints" / "step-00000040").exists()
     assert curves(train(data, run, *settings)) == curves(train(data, tmp_path / "straight", *settings))
