@@ -31,8 +31,14 @@ $(SUDOKU)/data/dataset.json: | $(READY)
 	$(BIN)/python tools/sudoku_puzzles.py $(SUDOKU)/puzzles
 	$(BIN)/mdlm prepare $(SUDOKU)/puzzles/train.jsonl --out $(@D) --tokenizer bytes --seq-len 33 --room 1
 
+# One more worker than two cores, since the SLURM tests mostly wait. TESTS takes paths and pytest's options.
+WORKERS ?= 3
+# torch.compile starts from an empty cache: no pool of workers, and no probe of each instruction set that the CPU lists.
+test: export TORCHINDUCTOR_COMPILE_THREADS ?= 1
+test: export TORCHINDUCTOR_VEC_ISA_OK ?= 1
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/python -B tools/leave_no_trace.py $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		-p no:cacheprovider --basetemp {scratch}/p $(TESTS)
 
 # Installs nothing: in a container, the Python at hand is the one to test.
 PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)

@@ -6,11 +6,15 @@ import signal
 
 import pytest
 
+from mdlm_megatron.parallel.launch import SHARED_IMPORTS
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# The tensors are tiny, and more threads only spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it
@@ -19,14 +23,25 @@ with contextlib.suppress(ImportError):  # tests/gpu runs without it
     settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
     settings.load_profile("seeded")
 
+SHARED_IMPORTS += ["hypothesis.strategies", "pytest", "mdlm_megatron.cli", "mdlm_megatron.training.start"]
+SHARED_IMPORTS += ["mdlm_megatron.training.trainer", "mdlm_megatron.inference.api", "tests.ranks"]
+
 WORDS = ["the", "a", "mask", "token", "sees", "every", "other", "rank", "of", "loss", "is", "bound", "naïve"]
+# Workers take whole files in this order, so that none is left with a long one at the end.
+LONGEST = ["test_restarts", "test_jobs", "test_promises", "test_survival", "test_language_model", "test_commands"]
+LONGEST += ["test_hf_export", "test_runs", "test_decoding", "test_remote", "test_trainer", "test_hf_import"]
+
+
+def turn(item):
+    if item.path.parent.name == "gpu":
+        return -1  # a process can't go back to CUDA once its Megatron has been adapted to the CPU
+    return LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST)
 
 
 def pytest_collection_modifyitems(items):
     import torch
 
-    # First, since a process can't go back to CUDA once its Megatron has been adapted to the CPU.
-    items.sort(key=lambda item: item.path.parent.name != "gpu")
+    items.sort(key=turn)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

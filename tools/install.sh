@@ -25,5 +25,11 @@ export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-600}
 # The tests run exports under transformers 5 too, which streaming's pins keep out of .venv.
 "$uv" pip sync --python .venv --target build/transformers5 tests/transformers5.lock
 
-# Proves the installation, and byte-compiles what every run imports: that halves its start-up.
-PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c 'import mdlm_megatron.parallel.preload, streaming, torch.distributed.run'
+# Proves the installation, and byte-compiles what runs and tests import: that halves their start-up. Compiling all
+# 40,000 files would take minutes.
+export PYTHONDONTWRITEBYTECODE=
+.venv/bin/python -m compileall -q mdlm_megatron
+.venv/bin/python -c 'import mdlm_megatron.parallel.preload, mdlm_megatron.training.trainer, torch.distributed.run
+import boto3, hypothesis.strategies, matplotlib.figure, moto.s3.models, pyarrow.parquet, pytest, streaming, wandb
+import torch._inductor.codegen.cpp, torch._inductor.graph, transformers.models.llama.modeling_llama'
+PYTHONPATH=build/transformers5 .venv/bin/python -c 'from transformers import LlamaForCausalLM, pipeline'

@@ -54,8 +54,7 @@ def serving():
     bucket = Bucket()
     server = make_server("127.0.0.1", 0, bucket, threaded=True)
     endpoint = f"http://127.0.0.1:{server.server_port}"
-    # Never undone, so that a late thread can't reach any other address. Ranks forked from a server that started
-    # earlier would not see them: run jobs of several ranks in a new process.
+    # Never undone, so that a late thread can't reach any other address.
     for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
         del os.environ[name]
     os.environ.update(

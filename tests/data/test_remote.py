@@ -52,8 +52,7 @@ def test_training_from_s3_through_a_small_cache_gives_the_local_losses(bucket, l
     limit, cache = size_of(local / "train") // 2, tmp_path / "cache"
     settings = ("train.global_batch=4", "data.seq_len=256", "train.steps=32", "model.layers=2", "checkpoint.every=20")
     remote = (f"data.cache_dir={cache}", f"data.cache_gb={limit / 1e9}", "data.prefetch_steps=1")
-    done = mdlm(*command(url, tmp_path / "remote", *settings, *remote, "parallel.pp=2", "parallel.dp=2"))
-    assert done.returncode == 0, done.stderr
+    train(url, tmp_path / "remote", *settings, *remote, "parallel.pp=2", "parallel.dp=2")
     assert_same_curves(tmp_path / "remote", train(local, tmp_path / "local", *settings))
     assert len(set(bucket.shards())) == len(list(local.glob("*/shard.*")))
     assert 0 < size_of(cache / "shards") <= limit

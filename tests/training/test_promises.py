@@ -21,7 +21,7 @@ LAYOUTS = {
     "pp2": ("parallel.pp=2",),
     "interleaved": ("parallel.pp=2", "parallel.interleave=2"),
     "dp2": ("parallel.dp=2", "train.micro_batch=2"),
-    "tp2-pp2-dp2": ("parallel.tp=2", "parallel.pp=2", "parallel.dp=2"),
+    "tp2-pp2-dp2": ("parallel.tp=2", "parallel.pp=2", "parallel.dp=2", "train.micro_batch=2"),
     "accumulated": ("train.micro_batch=1", "train.recompute=full"),
     "tp2-dp2-plain": ("parallel.tp=2", "parallel.dp=2", "parallel.sequence=false", "parallel.overlap=false"),
     "interleaved-dp2": (
@@ -114,7 +114,7 @@ def test_the_causal_baseline_with_three_replicas(data, tmp_path):
 def test_the_two_stream_objectives_keep_both_promises(data, tmp_path, objective):
     settings = (*objective.split(), "data.per_document=true")
     alone = train(data, tmp_path / "alone", *settings)
-    split = train(data, tmp_path / "split", *settings, *LAYOUTS["interleaved-dp2"], "parallel.tp=2")
+    split = train(data, tmp_path / "split", *settings, *LAYOUTS["interleaved-dp2"], *LAYOUTS["tp2-pp2-dp2"])
     assert_same_curves(split, alone)
     assert_same_curves(train(data, rewound(split, tmp_path / "moved", 4), *settings), alone)
     assert curves(train(data, rewound(alone, tmp_path / "resumed", 4), *settings)) == curves(alone)

@@ -203,8 +203,9 @@ def test_a_stuck_rank_ends_the_job_and_is_named(data, tmp_path, fault, layout, m
     assert "rank 0" not in str(raised.value)
 
 
-def test_kills_at_random_moments_end_in_the_same_weights(tmp_path):
-    tool = [sys.executable, str(CONFIG.parents[1] / "tools" / "kill_test.py"), "--kills", "3", "--dir", str(tmp_path)]
+def test_kills_at_random_moments_end_in_the_same_weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("k")  # short, as it holds a socket
+    tool = [sys.executable, str(CONFIG.parents[1] / "tools" / "kill_test.py"), "--kills", "3", "--dir", str(folder)]
     done = subprocess.run(tool, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 kills" in done.stdout
