@@ -25,7 +25,7 @@ OBJECTIVES = {
     "mdlm": ObjectiveConfig(name="mdlm"),
     "causal": ObjectiveConfig(name="causal"),
     "any_order": ObjectiveConfig(name="any_order"),
-    "block, of size 2": ObjectiveConfig(name="block", block_size=2),
+    "block, of size 2": ObjectiveConfig(name="block", block_size=(2,)),
 }
 _HIDDEN, _TOKEN, _MASK = "#f0f0f0", "#2b6a9e", "#f0a030"
 
