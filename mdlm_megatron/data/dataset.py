@@ -14,6 +14,7 @@ from mdlm_megatron.data.mds import ShardReader
 from mdlm_megatron.data.shard_file import ShardFile
 from mdlm_megatron.data.splits import ExampleSplit, Split, TextSplit
 from mdlm_megatron.data.storage import Storage
+from mdlm_megatron.data.streaming_parts import streaming_part
 from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.vocabulary import Vocabulary
 
@@ -40,9 +41,7 @@ class Dataset:
         return dataset
 
     def _open(self, split: Split, vocabulary: Vocabulary, seq_len: int, per_document: bool, storage: Storage) -> None:
-        # Seconds, which are better spent here than on a thread that a step waits for.
-        import streaming  # noqa: F401
-
+        streaming_part("format.mds.encodings")  # here, and not on a thread that a step waits for
         self.info, self.vocabulary, self.seq_len = split.info, vocabulary, seq_len
         self._source: _Text | _Examples
         if isinstance(split, ExampleSplit):

@@ -17,6 +17,7 @@ from mdlm_megatron.data.manifest import INDEX
 from mdlm_megatron.data.remote import inside, is_remote
 from mdlm_megatron.data.shard_file import ShardFile, damaged
 from mdlm_megatron.data.storage import Storage
+from mdlm_megatron.data.streaming_parts import streaming_part
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.job import is_lead
 
@@ -48,8 +49,7 @@ class Shard:
             raise damaged(self.file.location) from None
 
     def _decode(self, content: bytes, names: Collection[str] | None) -> dict[str, Any]:
-        from streaming.base.format.mds.encodings import mds_decode
-
+        mds_decode = streaming_part("format.mds.encodings").mds_decode
         unsized = sum(not column.size for column in self.columns)
         stated, start, sample = iter(struct.unpack_from(f"<{unsized}I", content)), 4 * unsized, {}
         for name, encoding, size in self.columns:

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from mdlm_megatron.data.streaming_parts import streaming_part
 from mdlm_megatron.errors import RunError, UserError
 
 _URL = re.compile(r"[a-z][a-z0-9-]*://|dbfs:/")
@@ -56,14 +57,13 @@ class Remote:
         self._local = threading.local()
 
     def download(self, url: str, target: Path) -> None:
-        from streaming.base.storage.download import CloudDownloader
-
+        downloader = streaming_part("storage.download").CloudDownloader
         source, clients = url.removeprefix("file://"), vars(self._local)
         server = "/".join(url.split("/")[:3])
         try:
             with _explained(url):
                 if server not in clients:
-                    clients[server] = CloudDownloader.get(source)
+                    clients[server] = downloader.get(source)
                 clients[server].download(source, str(target), _SILENCE_SECONDS)
         except (Outage, Denied):
             clients.pop(server, None)  # after one status 400, streaming's S3 client stays anonymous

@@ -19,6 +19,7 @@ from mdlm_megatron.console import say
 from mdlm_megatron.data.cache import NodeCache, cache_folder
 from mdlm_megatron.data.remote import Denied, Missing, Outage, Remote, is_remote, retrying
 from mdlm_megatron.data.shard_file import Damaged, ShardFile, damaged
+from mdlm_megatron.data.streaming_parts import streaming_part
 from mdlm_megatron.errors import UserError
 
 Read = Callable[[int, int], bytes]  # from start to end
@@ -126,8 +127,7 @@ class Storage:
             part = None if shard.offset is None else range(shard.offset, shard.offset + shard.size)
             path = self._download(shard.location, folder / "download", part, shard.version)
         if shard.compression:
-            from streaming.base.compression import decompress
-
+            decompress = streaming_part("compression").decompress
             try:
                 content = decompress(shard.compression, path.read_bytes())
             except Exception:  # each codec has its own
