@@ -1,5 +1,7 @@
 """From the `objective` section to an objective."""
 
+from typing import assert_never
+
 from mdlm_megatron.config.schema import ObjectiveConfig
 from mdlm_megatron.diffusion.any_order import AnyOrder
 from mdlm_megatron.diffusion.block import Block
@@ -19,4 +21,6 @@ def build_objective(config: ObjectiveConfig, vocabulary: Vocabulary) -> Objectiv
         return AnyOrder(vocabulary.mask_id, sizes, config.prompt_share)
     if config.name == "block":
         return Block(vocabulary.mask_id, sizes, noise, config.prompt_share, config.ar_weight > 0, config.ar_weight)
-    return MDLM(vocabulary.mask_id, noise)
+    if config.name == "mdlm":
+        return MDLM(vocabulary.mask_id, noise)
+    assert_never(config.name)
