@@ -29,7 +29,7 @@ from tests.docs.shell import commands_in, run_script
 SMALL_RUN = [
     *("model.layers=2", "model.hidden=32", "model.heads=2", "model.kv_heads=2", "model.ffn_hidden=48"),
     *("train.steps=2", "train.global_batch=2", "train.micro_batch=1", "train.precision=fp32"),
-    *("checkpoint.every=1", "eval.samples=2"),
+    *("checkpoint.every=1", "eval.samples=2", "data.cache_dir=.cache/mdlm"),
 ]
 
 
