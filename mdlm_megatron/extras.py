@@ -1,5 +1,6 @@
 """The optional libraries, and the command that installs a missing one."""
 
+import contextlib
 import shlex
 import shutil
 import sys
@@ -29,9 +30,16 @@ def missing(extra: str, needed_by: str) -> UserError:
 
 def install_command(requirement: str) -> str:
     """Names the library itself, since no index has this project, and this very Python, which uv leaves without pip."""
-    python, requirement = shlex.quote(sys.executable), shlex.quote(requirement)
+    from importlib import metadata  # slow for --help
+
+    wanted = [requirement]
+    # An installer minds only what it is asked for: lm-eval alone brings a huggingface-hub that transformers refuses.
+    for kept in ("numpy", "transformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            wanted.append(f"{kept}=={metadata.version(kept)}")
+    python, packages = shlex.quote(sys.executable), shlex.join(wanted)
     if find_spec("pip"):
-        return f"{python} -m pip install {requirement}"
+        return f"{python} -m pip install {packages}"
     if shutil.which("uv"):
-        return f"uv pip install --python {python} {requirement}"
-    return f"{python} -m ensurepip && {python} -m pip install {requirement}"
+        return f"uv pip install --python {python} {packages}"
+    return f"{python} -m ensurepip && {python} -m pip install {packages}"

@@ -9,6 +9,7 @@ import sys
 import tarfile
 import tomllib
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -102,4 +103,5 @@ def test_a_missing_extra_is_refused_before_any_work(stored, monkeypatch, capsys,
     assert main(command.split()) == 2
     message = capsys.readouterr().err
     assert all(part in message for part in (f"the extra `{extra}`", sys.executable, f"'{requirement}'"))
+    assert f" transformers=={version('transformers')}" in message
     assert not Path("new").exists()
