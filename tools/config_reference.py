@@ -34,7 +34,7 @@ def _values(schema: dict[str, Any]) -> Iterator[str]:
             yield from (f"`{value}`" for value in option.get("enum") or [option["const"]])
         elif option["type"] != "null":
             yield {
-                "string": "path" if "minLength" in option else "text",
+                "string": option.get("format", "text"),
                 "boolean": "`true`, `false`",
                 "array": "list",
                 "object": "mapping",
@@ -48,6 +48,7 @@ def reference() -> str:
         lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
         for key, setting in schema["$defs"][entry["$ref"].rpartition("/")[2]]["properties"].items():
             default = "`" + json.dumps(setting["default"]).strip('"') + "`" if "default" in setting else "required"
+            default = "unset" if default == "``" else default
             meaning = " ".join(setting["description"].split())
             lines.append(f"| `{section}.{key}` | {', '.join(_values(setting))} | {default} | {meaning} |")
         lines.append("")

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from mdlm_megatron.config.section import Count, PathText, Section, Share
+from mdlm_megatron.config.section import Count, Name, PathText, Section, Share
 
 
 class DataConfig(Section):
@@ -23,9 +23,9 @@ class DataConfig(Section):
     """The share of steps that train at a uniformly random shorter length."""
     tokenizer: PathText | None = None
     """The tokenizer that made an MDS set or a `.bin` file, as for `mdlm prepare --tokenizer`."""
-    mask_token: PathText | None = None
+    mask_token: Name | None = None
     """With `data.tokenizer`. Default: the tokenizer's own, else a new one."""
-    eos_token: PathText | None = None
+    eos_token: Name | None = None
     """With `data.tokenizer`: the token that ends each document. Default: the tokenizer's own."""
     val_path: PathText | None = None
     """Validate on this dataset, of any format, in place of the training data's validation splits."""

@@ -182,6 +182,6 @@ def explain(error: ValidationError, depth: int = 2) -> str:
         elif key in problems:
             problems[key] += f" or {wanted}"
         else:
-            wanted = "a path" if problem["type"] == "string_too_short" else wanted
+            wanted = "a path or a name" if problem["type"] == "string_too_short" else wanted
             problems[key] = f"{key}={problem['input']} is not valid; it must be {wanted}"
     return "\n".join(problems.values())

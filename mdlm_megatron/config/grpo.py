@@ -4,10 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mdlm_megatron.config.section import Section
+from mdlm_megatron.config.section import Name, Section
 from mdlm_megatron.errors import one_of
-
-Name = Annotated[str, Field(min_length=1)]
 
 
 def _weighted(value: Any) -> Any:

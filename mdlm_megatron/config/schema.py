@@ -177,7 +177,7 @@ class ParallelConfig(Section):
 
 class ClusterConfig(Section):
     nodes: PositiveInt = 1
-    """The nodes that the config is meant for: the default of `mdlm plan`."""
+    """The nodes that the config is meant for: the default of `mdlm plan` and `mdlm submit`."""
     gpus_per_node: PositiveInt = 8
     """GPUs in each."""
 

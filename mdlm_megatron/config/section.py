@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=0)]
-PathText = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1)]
+PathText = Annotated[Name, Field(json_schema_extra={"format": "path"})]
 
 
 class Section(BaseModel):
