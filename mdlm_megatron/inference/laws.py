@@ -12,12 +12,19 @@ from mdlm_megatron.model.language_model import Rows
 from mdlm_megatron.model.softmax import VocabShard
 
 COPIES = 4  # of a row's logits that may exist at once, so a chunk here has that many times fewer rows than the head's
+_FEW_ROWS = 128  # up to which a CPU is faster with the weight on the left
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 def logits_of(rows: Rows, hidden: Tensor) -> Tensor:
-    """[n, V/tp] float32. For a few rows, a CPU is twice as fast with the large matrix on the left."""
-    logits = hidden @ rows.weight.t() if hidden.is_cuda else (rows.weight @ hidden.t()).t()
+    """[n, V/tp] float32."""
+    if hidden.is_cuda or len(hidden) > _FEW_ROWS:
+        logits = hidden @ rows.weight.t()
+    elif len(hidden) > 2 and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # For so thin a product, oneDNN takes a third less time than BLAS.
+        logits = torch.ops.mkldnn._linear_pointwise(rows.weight.detach(), hidden.contiguous(), None, "none", [], "").t()
+    else:
+        logits = (rows.weight @ hidden.t()).t()
     return rows.shard.exclude_(logits.float().contiguous())
 
 
