@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mdlm_megatron.inference.canvas import Canvas, Trajectory, check_finite
 from mdlm_megatron.inference.distribution import draw, measure
-from mdlm_megatron.inference.options import CONFIDENCE_RULES, Decoding
+from mdlm_megatron.inference.micro_batches import micro_batches
+from mdlm_megatron.inference.options import CONFIDENCE_RULES
 from mdlm_megatron.inference.selection import Schedule, select_confident
 from mdlm_megatron.inference.speculation import Speculation
 from mdlm_megatron.inference.views import View
@@ -58,24 +59,24 @@ class _Steps:
         samples, positions = np.nonzero(asked)
         # Ahead of the pass: a copy in the readout would hold the host until the device had caught up.
         uniforms = torch.from_numpy(self._uniforms[samples, positions]).to(pipeline.world.device, non_blocking=True)
-        readout = partial(
-            _select_and_draw, samples=samples, uniforms=uniforms, options=canvas.options, tempered=self._tempered
-        )
-        results = pipeline.read([pipeline.fit(self._view.batch(asked))], readout, self._cache)
-        tokens, logprobs = pipeline.from_last_stage(results, (2, len(samples))).numpy()
+        parts = micro_batches(self._view.batch(asked), pipeline.world)
+        readouts = [partial(self._select_and_draw, samples[place], uniforms[place]) for _, place in parts]
+        results = pipeline.read([pipeline.fit(batch) for batch, _ in parts], readouts, self._cache)
+        joined = [torch.cat(results, dim=1)] if len(results) > 1 else results
+        tokens, logprobs = pipeline.from_last_stage(joined, (2, len(samples))).numpy()
         check_finite(logprobs, canvas)
         chosen = tokens != _NOT_SELECTED
         canvas.passes[samples] += 1
         canvas.fill(samples[chosen], positions[chosen], tokens[chosen].astype(np.int64), logprobs[chosen])
         watch(canvas)
 
-
-def _select_and_draw(rows: Rows, samples: np.ndarray, uniforms: Tensor, options: Decoding, tempered: bool) -> Tensor:
-    """[2, n] float64: each row's token, if it was selected, and that token's log-probability."""
-    if options.order not in CONFIDENCE_RULES:
-        return draw(rows, rows.hidden, uniforms, options, tempered)
-    chosen = np.flatnonzero(select_confident(samples, measure(rows, options), options))
-    index = torch.from_numpy(chosen).to(uniforms.device)
-    result = uniforms.new_full((2, len(samples)), _NOT_SELECTED)
-    result[:, index] = draw(rows, rows.hidden[index], uniforms[index], options, tempered)
-    return result
+    def _select_and_draw(self, samples: np.ndarray, uniforms: Tensor, rows: Rows) -> Tensor:
+        """[2, n] float64: each row's token, if it was selected, and that token's log-probability."""
+        options = self._canvas.options
+        if self._schedule:
+            return draw(rows, rows.hidden, uniforms, options, self._tempered)
+        chosen = np.flatnonzero(select_confident(samples, measure(rows, options), options))
+        index = torch.from_numpy(chosen).to(uniforms.device)
+        result = uniforms.new_full((2, len(samples)), _NOT_SELECTED)
+        result[:, index] = draw(rows, rows.hidden[index], uniforms[index], options, self._tempered)
+        return result
