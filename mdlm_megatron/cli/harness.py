@@ -11,7 +11,7 @@ from mdlm_megatron.extras import require
 
 _DECODING = (
     *("length", "order", "tokens_per_step", "threshold", "block_size"),
-    *("temperature", "top_k", "top_p", "ties", "defer_stop"),
+    *("temperature", "top_k", "top_p", "ties", "defer_stop", "speculate", "approximate_cache"),
 )
 
 
