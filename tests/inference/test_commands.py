@@ -334,9 +334,9 @@ def test_a_script_with_no_main_guard_loads_twice(trained, tmp_path, launcher):
 
 def test_the_example_in_the_docs_runs(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train(data, "runs/quickstart/any-order", "objective.name=any_order", "train.steps=1", "data.seq_len=32")
+    train(data, "runs/mine", "objective.name=any_order", "train.steps=1", "data.seq_len=32")
     page, names = (Path(__file__).parents[2] / "docs" / "decoding.md").read_text(), {}
-    exec(page.split("```python")[1].split("```")[0].replace('any-order")', 'any-order", device="cpu")'), names)
+    exec(page.split("```python")[1].split("```")[0].replace('mine")', 'mine", device="cpu")'), names)
     assert names["exact"][1]["logprobs"] == pytest.approx(names["samples"][1]["logprobs"], abs=1e-4)
     assert names["bounds"][0]["count"] == 16
 
