@@ -7,9 +7,11 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +22,7 @@ from mdlm_megatron.parallel.signals import STOP_SIGNALS
 
 _INIT_SECONDS, _FINISH_SECONDS = 30, 20
 _MOST_WAITING = 100_000
-_START = "MDLM_WANDB_START"
+_START, _SCRATCH = "MDLM_WANDB_START", "MDLM_WANDB_SCRATCH"
 _ENVIRONMENT = dict(os.environ)  # before wandb adds the address of its service
 
 
@@ -109,7 +111,11 @@ def _serve() -> None:
 if __name__ == "__main__":
     for number in STOP_SIGNALS:  # the trainer still has a step to report
         signal.signal(number, signal.SIG_IGN)
+    # wandb removes its temporary folders at exit, which a process that starts afresh never reaches.
+    tempfile.tempdir = _ENVIRONMENT[_SCRATCH] = os.environ.get(_SCRATCH) or tempfile.mkdtemp(prefix="mdlm-wandb-")
     try:
         _serve()
     except Exception as error:
         say(f"warning: wandb failed ({error!r}); training goes on, and metrics.jsonl has every figure")
+    finally:
+        shutil.rmtree(_ENVIRONMENT[_SCRATCH], ignore_errors=True)
