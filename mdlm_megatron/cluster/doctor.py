@@ -87,7 +87,7 @@ def apex() -> Finding:
     """Looks at its files: the unrelated package of that name on PyPI fails on import."""
     spec = util.find_spec("apex")
     if spec is None:
-        return Finding("skip", "apex", "not installed; gradient accumulation is not fused")
+        return Finding("skip", "apex", "not installed, and not needed")
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
     remedy = "use NVIDIA's from the NGC PyTorch image, or build github.com/NVIDIA/apex with its CUDA extensions"
     if not any((folder / "multi_tensor_apply").is_dir() for folder in folders):

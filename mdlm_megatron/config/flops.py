@@ -33,8 +33,9 @@ def flops_per_token(config: Config, vocabulary_size: int, seq_len: int) -> Flops
         "any_order": (seq_len + 1, 1),
         "block": (seq_len + (block + 1) / 2, masked + 1) if objective.ar_weight else (seq_len + block, masked),
     }[objective.name]
+    idle = (streams(config) - predicting) * 3 * model.hidden * model.ffn_size  # in the last layer's MLP
     return Flops(
-        layers=6 * streams(config) * model.layers * model.layer_matrices,
+        layers=6 * (streams(config) * model.layers * model.layer_matrices - idle),
         attention=12 * keys * model.layers * model.heads * model.head_size,
         head=6 * predicting * model.hidden * vocabulary_size,
     )

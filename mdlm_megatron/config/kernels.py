@@ -1,6 +1,6 @@
 """What will run in which precision, as a pure function of the config and the machine.
 
-The conditions are those of Transformer Engine 2.20's source; docs/h100.md has them as a table.
+The conditions are those of Transformer Engine 2.20's source; docs/fp8.md has them as a table.
 """
 
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Kernels:
     backend: Literal["local", "transformer_engine"] = "local"
     precision: Literal["fp32", "bf16", "fp8"] = "fp32"
     compile: bool = False
-    compile_layers: bool = False
+    compile_layers: bool = False  # has no effect: `compile` covers the layers
     fused_wgrad: bool = False
     te_mask: Literal["no_mask", "causal"] | None = None
     fp8: Fp8Config | None = None
@@ -70,14 +70,11 @@ def choose_kernels(config: Config, platform: Platform, seq_len: int) -> Kernels:
         backend="local" if why_local else "transformer_engine",
         precision=precision,
         compile=on_gpu if train.compile == "auto" else train.compile,
-        fused_wgrad=on_gpu and platform.apex and precision != "fp32",
+        fused_wgrad=True,
         te_mask=te_mask if plain and not why_local else None,
         fp8=config.fp8 if precision == "fp8" else None,
         fp8_attention=fp8_attention,
     )
-    # Transformer Engine's layers are fused already; TP's collectives and Apex's kernel would break the graph.
-    whole = kernels.compile and kernels.backend == "local" and config.parallel.tp == 1 and not kernels.fused_wgrad
-    kernels = replace(kernels, compile_layers=whole)
     return replace(kernels, lines=_describe(kernels, platform, plain, why_local, why_not))
 
 
@@ -176,20 +173,12 @@ def _describe(kernels: Kernels, platform: Platform, plain: bool, why_local: str,
         attention = f"{wide} ({'Transformer Engine' if kernels.te_mask else 'SDPA'})" if plain else ranged
     return (
         f"back end: {kernels.backend} on {platform.gpu or 'cpu'}" + (f", since {why_local}" if why_local else ""),
-        f"linear layers: {f'fp8 ({kernels.fp8.recipe} scaling)' if kernels.fp8 else wide}"
-        + (", with Apex's fused gradient accumulation" if kernels.fused_wgrad else ""),
+        f"linear layers: {f'fp8 ({kernels.fp8.recipe} scaling)' if kernels.fp8 else wide}",
         f"attention: {attention}"
         + (f"; padded batches: {ranged}" if plain else "")
         + (f"; not fp8, since {why_not}" if kernels.fp8 and why_not else ""),
         f"embedding, head and validation: {wide}; loss and optimizer: fp32",
-        "compiled: "
-        + (
-            "the head, and the layers around their attention"
-            if kernels.compile_layers
-            else "the head, RoPE and SwiGLU"
-            if kernels.compile
-            else "nothing"
-        ),
+        "compiled: " + ("the head, QK norm, RoPE and SwiGLU" if kernels.compile else "nothing"),
     )
 
 

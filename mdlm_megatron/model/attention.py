@@ -1,4 +1,4 @@
-"""The core of Megatron's attention layer: RoPE, then the fastest kernel for the batch's visibility."""
+"""The core of Megatron's attention layer: the fastest kernel for the batch's visibility."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -33,6 +33,8 @@ class AttentionPlan:
     kernel: Kernel
     # (layer, this pass's key and value) -> all the keys and values, where there is a KV cache
     remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    # [n] indices into the flattened [s, b]: the only rows that the last layer's MLP works on
+    kept_rows: Tensor | None = None
 
 
 def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kernel:
@@ -41,8 +43,22 @@ def choose_kernel(visibility: Visibility, keys: int, dtype: torch.dtype) -> Kern
         return partial(_sdpa, is_causal=visibility.kind == "causal")
     if ranges.shape[1] <= TILE:
         visible = sees(ranges, torch.arange(keys, device=ranges.device))
-        return partial(_sdpa, attn_mask=additive_mask(visible, dtype))
+        return _Masked(additive_mask(visible, dtype))
     return flex_kernel(ranges, keys) if ranges.is_cuda else tiled_kernel(ranges)
+
+
+class _Masked:
+    """For few queries. The heads of a group go in as more queries: a GPU has no kernel for groups under a mask."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self._mask = self._repeated = mask
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        repeats = query.shape[1] // key.shape[1]
+        if self._repeated.shape[2] != repeats * query.shape[2]:
+            self._repeated = self._mask.repeat(1, 1, repeats, 1)
+        folded = query.unflatten(1, (-1, repeats)).flatten(2, 3)
+        return _sdpa(folded, key, value, attn_mask=self._repeated).unflatten(2, (repeats, -1)).flatten(1, 2)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
@@ -80,7 +96,6 @@ class RangeAttention(torch.nn.Module):
     ) -> Tensor:
         """query [s, b, heads/tp, d], key and value [s, b, groups/tp, d] -> [s, b, heads/tp * d]."""
         plan = attention_bias
-        query, key = plan.rotation(query, key)
         if self.fused and plan.visibility_kind == self._fused_kind:
             return self.fused(query, key, value.contiguous(), None, attn_mask_type=self.mask_type)
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))

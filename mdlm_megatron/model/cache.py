@@ -1,14 +1,16 @@
 """Keys and values of this rank's layers and heads, in slots that the batch chooses."""
 
-import torch
 from torch import Tensor
+
+from mdlm_megatron.model.replay import Replays
 
 
 class KVCache:
     """Allocated once per layer, at its first write. Keys are stored after RoPE."""
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
+        self.slots = slots
+        self.replays = Replays()  # they write into this cache's memory, so they live as long
         self._layers: dict[int, Tensor] = {}
 
     def update(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, used: int) -> tuple[Tensor, Tensor]:
@@ -16,8 +18,9 @@ class KVCache:
         samples, groups, _, size = key.shape
         if layer not in self._layers:
             # Zeros, since a hidden slot still enters the product with weight 0, and 0 x NaN is NaN.
-            self._layers[layer] = key.new_zeros(2, samples, groups, self._slots, size)
+            self._layers[layer] = key.new_zeros(2, samples, groups, self.slots, size)
         keys, values = self._layers[layer]
-        where = torch.arange(samples, device=key.device)[:, None], slice(None), slots
-        keys[where], values[where] = key.transpose(1, 2), value.transpose(1, 2)
+        where = slots[:, None, :, None].expand_as(key)
+        keys.scatter_(2, where, key)
+        values.scatter_(2, where, value)
         return keys[:, :, :used], values[:, :, :used]

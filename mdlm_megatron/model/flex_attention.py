@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from mdlm_megatron.model.compiled import MOST_VARIANTS
+
 BLOCK = 128
-_MOST_VARIANTS = 128
 _SMALLEST_HEAD = 16  # that the CUDA kernel takes; zeros change no score
 
 
@@ -65,7 +66,7 @@ def flex_kernel(ranges: Tensor, keys: int) -> Callable[[Tensor, Tensor, Tensor],
         if size < _SMALLEST_HEAD:
             query, key, value = (F.pad(x, (0, _SMALLEST_HEAD - size)) for x in (query, key, value))
         # Also where the layers are told to run uncompiled, and for the many shapes of scoring and rollouts.
-        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
             return _compiled()(query, key, value, block_mask=mask, scale=size**-0.5, enable_gqa=True)[..., :size]
 
     return attend

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mdlm_megatron.config.kernels import GPU_HEAD_CHUNK
+from mdlm_megatron.model.accumulation import add_product
 from mdlm_megatron.model.softmax import ChunkSoftmax, FusedSoftmax, InPlaceSoftmax, VocabShard
 
 # (log-probabilities of a chunk, where that chunk lies among the n rows) -> the loss of each row
@@ -114,7 +115,8 @@ class _Head(torch.autograd.Function):
         if ctx.gradients is None:
             raise RuntimeError("the head's gradients are scaled in place, so backward can run only once")
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
-        return grad_hidden.mul_(grad_loss), grad_weight.mul_(grad_loss), None, None, None, None, None
+        narrow = grad_weight if grad_weight.dtype == grad_hidden.dtype else grad_hidden.new_empty(grad_weight.shape)
+        return grad_hidden.mul_(grad_loss), torch.mul(grad_weight, grad_loss, out=narrow), None, None, None, None, None
 
 
 def _loss_and_slope(row_loss: RowLoss, logp: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -127,7 +129,5 @@ def _loss_and_slope(row_loss: RowLoss, logp: Tensor, rows: slice) -> tuple[Tenso
 def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     if total is None:
         return left @ right
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
     # A bf16 running sum would be rounded once per chunk.
-    return total.float().add_(left @ right)
+    return add_product(total.float(), left, right)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -23,6 +24,7 @@ from mdlm_megatron.model.head import Prediction, RowLoss, default_chunk, sharded
 from mdlm_megatron.model.rotary import Rotation
 from mdlm_megatron.model.softmax import VocabShard
 from mdlm_megatron.model.spec import block_spec, check_config
+from mdlm_megatron.model.tiled_attention import TILE
 from mdlm_megatron.vocabulary import Vocabulary, columns_per_rank
 
 
@@ -62,7 +64,7 @@ class _OutputLayer(tensor_parallel.ColumnParallelLinear):
 class DiffusionLM(LanguageModule):
     """Its weights are not set yet: call `initialize`, or load some.
 
-    `fused` compiles the element-wise work of RoPE and the head, and is the default on a GPU. The layers are
+    `fused` compiles the element-wise work of QK norm, RoPE and the head, and is the default on a GPU. The layers are
     those of `config.transformer_impl`; with Transformer Engine's, its attention serves the batches that `te_mask` fits.
     """
 
@@ -137,22 +139,18 @@ class DiffusionLM(LanguageModule):
             self._check_targets(batch.targets)
         device = next(self.parameters()).device
         fused = device.type == "cuda" if self._fused is None else self._fused
-        batch, architecture = batch.to(device), self.architecture
-        plan = AttentionPlan(
-            Rotation.at(batch.positions, architecture.head_size, architecture.rope_base, fused, architecture),
-            batch.visibility.kind,
-            choose_kernel(batch.visibility, batch.used_slots or length, self.config.params_dtype),
-            partial(cache.update, slots=batch.slots, used=batch.used_slots)
-            if cache and batch.slots is not None
-            else None,
-        )
-        hidden = self.embedding(batch.tokens, None) if self.pre_process else None
-        hidden = self.decoder(hidden, attention_mask=None, attention_bias=plan)
+        if cache and self._replayable(batch, device):
+            hidden = cache.replays.run(partial(self._layers, cache=cache, fused=fused), batch, cache.slots, device)
+            batch, kept = batch.to(device), None
+        else:
+            batch = batch.to(device)
+            kept = _flat_rows(batch) if self.post_process and self._may_drop_rows(batch) else None
+            hidden = self._layers(batch, cache, fused, kept)
         if not self.post_process:
             return hidden
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         chunk = self._head_chunk or default_chunk(device)
-        rows = Rows(self._select(hidden, batch), self.output_layer(tied), self.shard, chunk, fused)
+        rows = Rows(self._select(hidden, batch, kept is not None), self.output_layer(tied), self.shard, chunk, fused)
         return readout(rows) if readout else rows.predict(batch.targets, weighted_cross_entropy(batch.weights))
 
     def _check_targets(self, targets: Tensor) -> None:
@@ -160,11 +158,37 @@ class DiffusionLM(LanguageModule):
         if len(impossible):
             raise UserError(f"the target {int(impossible[0])} is the mask token or outside {self.vocabulary}")
 
-    def _select(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def _layers(self, batch: Batch, cache: KVCache | None, fused: bool, kept: Tensor | None = None) -> Tensor:
+        architecture, keys = self.architecture, batch.used_slots or batch.tokens.shape[1]
+        plan = AttentionPlan(
+            Rotation.at(batch.positions, architecture.head_size, architecture.rope_base, fused, architecture),
+            batch.visibility.kind,
+            choose_kernel(batch.visibility, keys, self.config.params_dtype),
+            partial(cache.update, slots=batch.slots, used=keys) if cache and batch.slots is not None else None,
+            kept,
+        )
+        hidden = self.embedding(batch.tokens, None) if self.pre_process else None
+        return self.decoder(hidden, attention_mask=None, attention_bias=plan)
+
+    def _replayable(self, batch: Batch, device: torch.device) -> bool:
+        """A decoding step that waits for Python rather than the GPU, and has no collective to capture."""
+        alone = self.pre_process and self.post_process and self.tp_group.size() == 1
+        local = device.type == "cuda" and self.config.transformer_impl == "local"
+        return alone and local and batch.tokens.shape[1] <= TILE and not torch.is_grad_enabled()
+
+    def _may_drop_rows(self, batch: Batch) -> bool:
+        """Sequence parallelism and FP8 need a number of rows that they divide."""
+        return 0 < len(batch.rows) < batch.tokens.numel() and not (self.config.sequence_parallel or self.config.fp8)
+
+    def _select(self, hidden: Tensor, batch: Batch, selected: bool) -> Tensor:
         """[n, h] on every rank. In the backward pass either mapping sums the ranks' shares of the gradient."""
-        index = batch.row_columns * len(batch.tokens) + batch.row_samples
         if self.config.sequence_parallel:
             whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
-            return whole.flatten(0, 1).index_select(0, index)
-        rows = hidden.flatten(0, 1).index_select(0, index)
+            return whole.flatten(0, 1).index_select(0, _flat_rows(batch))
+        rows = hidden.squeeze(1) if selected else hidden.flatten(0, 1).index_select(0, _flat_rows(batch))
         return tensor_parallel.copy_to_tensor_model_parallel_region(rows, group=self.tp_group)
+
+
+def _flat_rows(batch: Batch) -> Tensor:
+    """The predicting rows' places in Megatron's flattened [s, b]."""
+    return batch.row_columns * len(batch.tokens) + batch.row_samples

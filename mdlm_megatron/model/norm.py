@@ -14,9 +14,14 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or x.dtype != torch.float32 or torch.compiler.is_compiling():
-            return super().forward(x)
-        return _CpuRMSNorm.apply(x, self.weight, self.eps)
+        assert self.eps is not None
+        return rms_norm(x, self.weight, self.eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cuda or x.dtype != torch.float32 or torch.compiler.is_compiling():
+        return torch.rms_norm(x, weight.shape, weight, eps)
+    return _CpuRMSNorm.apply(x, weight, eps)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

@@ -1,19 +1,21 @@
 """RoPE from each row's own position, in the half-split layout of Llama checkpoints."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mdlm_megatron.config.model import Architecture
+from mdlm_megatron.model.compiled import run_fused
+from mdlm_megatron.model.norm import rms_norm
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """cos and sin are [s, b, 1, d/2] float32, worked out once per batch instead of twice per layer."""
+    """cos and sin are [s b, 1, 1, d/2] float32, worked out once per batch instead of twice per layer."""
 
     cos: Tensor
     sin: Tensor
@@ -30,25 +32,39 @@ class Rotation:
             turns = frequencies * (scaling.rope_original_length / math.tau)
             kept = ((turns - scaling.rope_low_turns) / (scaling.rope_high_turns - scaling.rope_low_turns)).clamp(0, 1)
             frequencies = torch.lerp(frequencies / scaling.rope_factor, frequencies, kept)
-        angles = positions.t().contiguous().float()[:, :, None, None] * frequencies
+        angles = positions.t().reshape(-1, 1, 1, 1).float() * frequencies
         return cls(angles.cos(), angles.sin(), fused)
 
-    def __call__(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """Both are [s, b, heads, d]."""
-        if self.fused:
-            return _compiled()(query, key, self.cos, self.sin)
-        return _Rotate.apply(query, self.cos, self.sin), _Rotate.apply(key, self.cos, self.sin)
+    def split(self, mixed: Tensor, norms: tuple[Tensor, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Megatron's [s, b, groups, (queries per group + 2) d] -> query, key and value, each [s, b, heads, d].
+
+        `norms` are the weights of the query's and the key's RMSNorm, if the model has them.
+        """
+        rows = (mixed.flatten(0, 1), self.cos, self.sin)
+        parts = run_fused(_split_fused, rows, norms, eps) if self.fused else _split(*rows, norms, eps, _Rotate.apply)
+        query, key, value = (part.unflatten(0, mixed.shape[:2]) for part in parts)
+        return query, key, value
 
 
-def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    def rotate(x: Tensor) -> Tensor:
+def _split(
+    mixed: Tensor, cos: Tensor, sin: Tensor, norms: tuple[Tensor, ...], eps: float, rotate: Callable[..., Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    size = 2 * cos.shape[-1]
+    query, key, value = mixed.unflatten(-1, (-1, size)).split([mixed.shape[-1] // size - 2, 1, 1], dim=2)
+    if norms:
+        query, key = rms_norm(query, norms[0], eps), rms_norm(key, norms[1], eps)
+    return rotate(query, cos, sin).flatten(1, 2), rotate(key, cos, sin).flatten(1, 2), value.flatten(1, 2)
+
+
+def _split_fused(
+    mixed: Tensor, cos: Tensor, sin: Tensor, norms: tuple[Tensor, ...], eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.float().chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
-    return rotate(query), rotate(key)
-
-
-_compiled = cache(lambda: torch.compile(_rotate_both, fullgraph=True))
+    query, key, value = _split(mixed, cos, sin, norms, eps, rotate)
+    return query, key, value.contiguous()
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:

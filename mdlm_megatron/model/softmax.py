@@ -1,14 +1,13 @@
 """The head's element-wise work on one chunk of one vocabulary shard: in place, or fused by torch.compile."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from mdlm_megatron.model.compiled import run_fused
 
 # Finite, so that a rank which holds only padding computes exp(0) and is scaled to nothing, with no NaN.
 EXCLUDED = -1e30
@@ -95,12 +94,12 @@ class FusedSoftmax(ChunkSoftmax):
 
     def statistics(self, hidden: Tensor, columns: Tensor) -> Tensor:
         self._logits = self.shard.exclude_(hidden @ self.weight.t())
-        return _run(_statistics, self._logits, columns, self.scale, self.entropy)
+        return run_fused(_statistics, (self._logits, columns), self.scale, self.entropy)
 
     def gradient(self, columns: Tensor, peak: Tensor, log_total: Tensor, slope: Tensor) -> Tensor:
         logits = self._logits
         del self._logits
-        _run(_gradient_, logits, columns, peak, log_total, slope.contiguous(), self.scale)
+        run_fused(_gradient_, (logits, columns, peak, log_total, slope.contiguous()), self.scale)
         return logits
 
 
@@ -122,16 +121,3 @@ def _gradient_(logits: Tensor, columns: Tensor, peak: Tensor, log_total: Tensor,
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     probability = (_scaled(logits, scale) - peak[:, None] - log_total[:, None]).exp()
     logits.copy_((is_target.float() - probability) * (slope * scale)[:, None])
-
-
-_compiled = cache(lambda kernel: torch.compile(kernel, fullgraph=True))
-
-
-def _run(kernel: Callable[..., Any], logits: Tensor, *arguments: Any) -> Any:
-    """One compilation serves every number of rows but 1, which torch.compile would specialise on."""
-    if len(logits) == 1:
-        return kernel(logits, *arguments)
-    for argument in (logits, *arguments):
-        if isinstance(argument, Tensor):
-            torch._dynamo.maybe_mark_dynamic(argument, 0)
-    return _compiled(kernel)(logits, *arguments)

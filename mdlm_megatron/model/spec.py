@@ -18,6 +18,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.model.attention import RangeAttention
+from mdlm_megatron.model.layers import Layer, RotarySelfAttention
 from mdlm_megatron.model.norm import RMSNorm
 
 
@@ -95,6 +96,7 @@ def block_spec(
     config: TransformerConfig, vp_stage: int | None, pp_rank: int, te_mask: str | None
 ) -> TransformerBlockSubmodules:
     layer = _local_layer(config) if config.transformer_impl == "local" else _transformer_engine_layer(config, te_mask)
+    layer.module, layer.submodules.self_attention.module = Layer, RotarySelfAttention
     count = get_num_layers_to_build(config, vp_stage, pp_rank)
     return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=RMSNorm)
 
@@ -110,7 +112,7 @@ def _local_layer(config: TransformerConfig) -> ModuleSpec:
 
 
 def _transformer_engine_layer(config: TransformerConfig, mask: str | None) -> ModuleSpec:
-    """Megatron's own, but for the mask type, which it hard-codes as causal, and our RoPE around its attention."""
+    """Megatron's own, but for the mask type, which it hard-codes as causal, and our choice of attention."""
     if not transformer_engine.HAVE_TE:
         raise UserError(
             "Transformer Engine can't be imported: `python -c 'import transformer_engine.pytorch'` says why; "

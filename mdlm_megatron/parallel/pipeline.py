@@ -1,5 +1,6 @@
 """This rank's part of the model, and micro-batches run through Megatron's schedules."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +14,11 @@ from torch import Tensor
 from mdlm_megatron.config.kernels import Kernels, length_multiple
 from mdlm_megatron.config.schema import Architecture
 from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.model.accumulation import accumulate_without_apex
 from mdlm_megatron.model.cache import KVCache
-from mdlm_megatron.model.compiled import compile_layers
 from mdlm_megatron.model.head import Prediction
 from mdlm_megatron.model.language_model import DiffusionLM, Rows
+from mdlm_megatron.model.replay import ROWS_STEP
 from mdlm_megatron.model.spec import transformer_config
 from mdlm_megatron.model.step import Loss, forward_batch
 from mdlm_megatron.parallel.watchdog import heartbeat
@@ -57,6 +59,8 @@ def build_chunks(
     """One chunk, or one per virtual stage of an interleaved pipeline. Their weights are not set yet."""
     layout, stage = world.layout, world.groups.pp.rank()
     interleaved = layout.interleave > 1
+    if kernels.fused_wgrad:
+        accumulate_without_apex()
     config = transformer_config(
         architecture,
         tensor_model_parallel_size=layout.tp,
@@ -67,12 +71,12 @@ def build_chunks(
         deallocate_pipeline_outputs=True,
         bf16=kernels.precision != "fp32",
         transformer_impl=kernels.backend,
-        bias_activation_fusion=kernels.compile and not kernels.compile_layers,
+        bias_activation_fusion=kernels.compile,
         gradient_accumulation_fusion=kernels.fused_wgrad,
         **fp8_settings(kernels),
         **_RECOMPUTE[recompute],
     )
-    chunks = [
+    return [
         DiffusionLM(
             config,
             architecture,
@@ -87,10 +91,6 @@ def build_chunks(
         )
         for index in range(layout.interleave)
     ]
-    if kernels.compile_layers:
-        for chunk in chunks:
-            compile_layers(chunk)
-    return chunks
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,13 @@ class Pipeline:
     kernels: Kernels = Kernels()
 
     def fit(self, batch: Batch) -> Batch:
-        """Pads a batch for sequence parallelism and FP8, and pins it for a GPU."""
-        batch = batch.padded(length_multiple(self.kernels.precision, self.world.layout))
-        return batch.pinned() if self.world.device.type == "cuda" else batch
+        """Pads a batch for sequence parallelism, FP8 and CUDA graphs, and pins it for a GPU."""
+        multiple = length_multiple(self.kernels.precision, self.world.layout)
+        if self.world.device.type == "cpu":
+            return batch.padded(multiple)
+        if batch.slots is not None and batch.tokens.shape[1] > ROWS_STEP:
+            multiple = math.lcm(multiple, ROWS_STEP)
+        return batch.padded(multiple).pinned()
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
         """Leaves the gradient in DDP's buffers. Returns the last stage's [summed loss, trainable tokens]."""

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from mdlm_megatron.checkpoint.tensors import Held, load_tensors
 from mdlm_megatron.config.schema import OptimizerConfig
-from mdlm_megatron.model.compiled import overlap_around_compiled_layers
 from mdlm_megatron.model.language_model import DiffusionLM
 from mdlm_megatron.model.weights import pieces
 from mdlm_megatron.parallel.world import World
@@ -39,10 +38,8 @@ class Optimizer:
         if overlap:
             no_sync = [chunk.no_sync for chunk in self.wrapped]
             shared.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-            for chunk in self.wrapped:
-                overlap_around_compiled_layers(chunk)
         if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
-            clip_grads.l2_norm_impl = _l2_norm
+            clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _l2_norm, _scale
         settings = MegatronOptimizerConfig(
             lr=config.lr,
             weight_decay=config.weight_decay,
@@ -162,3 +159,8 @@ def _l2_norm(_chunk: int, _flag: Tensor, tensor_lists: list[list[Tensor]], *_: A
     [tensors] = tensor_lists
     norms = torch._foreach_norm(tensors, dtype=None if tensors[0].is_cuda else torch.float64)
     return torch.stack(norms).double().norm().float().reshape(1), None
+
+
+def _scale(_chunk: int, _flag: Tensor, tensor_lists: list[list[Tensor]], factor: float) -> None:
+    """Replaces Megatron's clipping for when Apex is absent, which copies each gradient."""
+    torch._foreach_mul_(tensor_lists[0], factor)

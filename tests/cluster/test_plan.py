@@ -69,7 +69,7 @@ def test_a_layout_that_does_not_work_is_reported_beside_those_that_do(plan, caps
     assert "start 32 ranks" in found["layout"]["problem"] and not found["layouts_that_fit"]
     assert "does NOT fit" in plan("8b", "parallel.tp=1")
     assert plan("1b", "--json", "--utilisation", "0.5")["estimated_gpu_hours"] == pytest.approx(
-        100_000 * 512 * 4096 * 8.237e9 / (0.5 * 989e12 * 3600), rel=1e-3
+        100_000 * 512 * 4096 * 8.086e9 / (0.5 * 989e12 * 3600), rel=1e-3
     )
     assert main(["plan", str(CONFIGS / "tiny.yaml"), "data.path=nowhere"]) == 2
     assert "data.vocab_size=" in capsys.readouterr().err

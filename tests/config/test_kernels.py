@@ -1,4 +1,4 @@
-"""What runs in which precision: every row of the table in docs/h100.md."""
+"""What runs in which precision: every row of the table in docs/fp8.md."""
 
 from dataclasses import replace
 
@@ -105,22 +105,15 @@ def test_a_request_that_cannot_be_met_is_refused_with_the_nearest_that_can(overr
     ("precision", "machine", "expected"),
     [
         ("auto", {}, ("transformer_engine", "bf16", True, True, "no_mask")),
-        ("auto", {"apex": False}, ("transformer_engine", "bf16", True, False, "no_mask")),
+        ("auto", {"apex": False}, ("transformer_engine", "bf16", True, True, "no_mask")),
         ("auto", {"transformer_engine": ()}, ("local", "bf16", True, True, None)),
-        ("fp32", {}, ("local", "fp32", True, False, None)),
-        ("auto", CPU, ("local", "fp32", False, False, None)),
+        ("fp32", {}, ("local", "fp32", True, True, None)),
+        ("auto", CPU, ("local", "fp32", False, True, None)),
     ],
 )
 def test_auto(precision, machine, expected):
     kernels = choose(f"train.precision={precision}", **machine)
     assert (kernels.backend, kernels.precision, kernels.compile, kernels.fused_wgrad, kernels.te_mask) == expected
-
-
-def test_whole_layers_are_compiled_where_nothing_would_break_their_graph():
-    bare = {"transformer_engine": (), "apex": False}
-    assert choose("train.precision=bf16", **bare).compile_layers
-    for overrides, machine in [("parallel.tp=2", bare), ("train.compile=false", bare), ("", {"apex": False})]:
-        assert not choose(f"train.precision=bf16 {overrides}", **machine).compile_layers
 
 
 def test_the_switch_and_a_bf16_backward_pass_are_reported():

@@ -7,6 +7,7 @@ from mdlm_megatron.cli import main
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.schema import OptimizerConfig
 from mdlm_megatron.diffusion.visibility import Visibility
+from mdlm_megatron.model.accumulation import add_product
 from mdlm_megatron.model.attention import choose_kernel
 from mdlm_megatron.model.weights import initialize
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
@@ -45,7 +46,7 @@ def test_range_attention(length, head, dtype, tolerance):
 def test_the_models_gradients(length, precision, tolerance, layout):
     if layout and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    options = {"kernels": Kernels(precision=precision, compile=True, compile_layers="tp" not in layout)}
+    options = {"kernels": Kernels(precision=precision, compile=True, fused_wgrad=True)}
     on_ranks(gradient_check.check_gradients, gradient_check.FANCY, length, tolerance, options, device="cuda", **layout)
 
 
@@ -56,8 +57,33 @@ def test_decoding_and_scoring():
     assert max(on_ranks(decoding_check.check, cases[:2], False, long, device="cuda")[:2]) < 1e-4
 
 
+def decodes_from_graphs(world, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(id(graph)) or replay(graph))
+    monkeypatch.setattr("mdlm_megatron.model.replay._SLOTS_STEP", 16)
+    cases = [
+        decoding_check.options(length=30, order="random"),
+        decoding_check.options(length=30, block_size=12, stop=(3, 10)),
+        decoding_check.options(length=30, decoder="block", block_size=4),
+        decoding_check.options(length=30, decoder="causal", order="left_to_right"),
+    ]
+    return max(decoding_check.check(world, cases)[:2]), len(replays), len(set(replays))
+
+
+def test_steps_that_are_replayed_equal_float64(monkeypatch):
+    error, replays, graphs = on_ranks(decodes_from_graphs, monkeypatch, device="cuda")
+    assert error < 1e-4 and replays > 60 and graphs > 2
+
+
+def test_products_accumulate_in_float32():
+    left, right = (torch.randn(shape, device="cuda").bfloat16() for shape in ((300, 64), (300, 40)))
+    total = torch.full((64, 40), 1000.0, device="cuda")
+    add_product(total, left.t(), right)
+    torch.testing.assert_close(total.double(), 1000 + left.double().t() @ right.double(), rtol=0, atol=1e-3)
+
+
 def passes_without_waiting(world):
-    kernels = Kernels(precision="bf16", compile=True, compile_layers=True)
+    kernels = Kernels(precision="bf16", compile=True, fused_wgrad=True)
     [model] = build_chunks(world, gradient_check.FANCY, gradient_check.VOCABULARY, kernels)
     optimizer = Optimizer(world, [initialize(model, 0)], OptimizerConfig())
     pipeline = Pipeline(world, optimizer.wrapped, kernels)

@@ -43,11 +43,9 @@ def micro_batches(length):
     ]
 
 
-def check_gradients(world, architecture, length=10, tolerance=1e-4, options=None, fuse_embedding=False):
+def check_gradients(world, architecture, length=10, tolerance=1e-4, options=None):
     weights = reference.random_weights(architecture, VOCABULARY.size)
     chunks = loaded_chunks(world, architecture, VOCABULARY, weights, head_chunk=7, **options or {})
-    # Megatron's embedding reads this at each call and needs no Apex for it; the linear layers have read it already.
-    chunks[0].config.gradient_accumulation_fusion |= fuse_embedding
     optimizer = Optimizer(world, chunks, OptimizerConfig())
     pipeline, batches = (
         Pipeline(world, optimizer.wrapped, (options or {}).get("kernels", Kernels())),

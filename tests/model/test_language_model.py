@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 
 from mdlm_megatron.config.kernels import Kernels
 from mdlm_megatron.config.schema import OptimizerConfig
@@ -54,6 +53,9 @@ def test_loss_and_every_gradient_equal_float64(layout):
 def test_the_other_kernels_equal_float64(length, tolerance, options):
     torch._dynamo.reset()
     on_ranks(check_gradients, FANCY, length, tolerance, options)
+    if options.get("kernels", Kernels()).compile:
+        with torch.compiler.set_stance("fail_on_recompile"):  # at another length, and other numbers of rows
+            on_ranks(check_gradients, FANCY, 14, tolerance, options)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3"])
@@ -82,48 +84,45 @@ def test_the_reference_is_the_model_of_transformers(family):
     torch.testing.assert_close(model(batch.tokens).logits.double(), ours, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("recompute", ["none", "full"])
-def test_compiled_layers_equal_float64(recompute):
-    torch._dynamo.reset()
-    options = {"kernels": Kernels(compile=True, compile_layers=True), "recompute": recompute}
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        on_ranks(check_gradients, FANCY, 10, 1e-4, options)
-
-
-def steps_and_graphs(world, compiled):
-    """On a rank of its own, so that the patch and torch's counters are this test's alone."""
-    reduced, start = [], _ParamAndGradBucketGroup.start_grad_sync
-
-    def recorded(group, **arguments):
-        reduced.append(group.buckets[0].bucket_id)
-        start(group, **arguments)
-
-    _ParamAndGradBucketGroup.start_grad_sync = recorded
-    weights = reference.random_weights(PLAIN, VOCABULARY.size)
-    chunks = loaded_chunks(world, PLAIN, VOCABULARY, weights, kernels=Kernels(compile_layers=compiled))
+def norms_of_three_steps(world, fused_wgrad):
+    weights = reference.random_weights(FANCY, VOCABULARY.size)
+    chunks = loaded_chunks(world, FANCY, VOCABULARY, weights, kernels=Kernels(fused_wgrad=fused_wgrad))
     optimizer, norms = Optimizer(world, chunks, OptimizerConfig()), []
     for _ in range(3):
         optimizer.zero_grad()
         Pipeline(world, optimizer.wrapped).forward_backward(micro_batches(10))
         norms.append(optimizer.step(1e-2))
-    assert not compiled or reduced == sorted(set(reduced)) * 3
-    return norms, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return norms
 
 
-def test_compiled_layers_share_their_graphs_and_overlap_in_one_order():
-    (eager, _), (norms, graphs) = (on_ranks(steps_and_graphs, on, dp=2, bucket_size=1000) for on in (False, True))
-    assert norms == pytest.approx(eager, rel=1e-4)
-    assert graphs == 2
+def test_overlapped_buckets_get_the_accumulated_gradients_and_give_the_new_weights():
+    # In buckets of 1, the QK norms' weights are gathered apart from every module that is called.
+    overlapped = on_ranks(norms_of_three_steps, True, dp=2, bucket_size=1)
+    assert overlapped == pytest.approx(on_ranks(norms_of_three_steps, False), rel=1e-4)
 
 
-def check_fused_accumulation(world):
-    for architecture in (PLAIN, FANCY):
-        check_gradients(world, architecture, fuse_embedding=True)
+def check_accumulation_in_place(world):
+    for architecture, recompute in ((PLAIN, "none"), (FANCY, "none"), (FANCY, "full")):
+        check_gradients(world, architecture, options={"kernels": Kernels(fused_wgrad=True), "recompute": recompute})
+    check_gradients(world, FANCY, tolerance=8e-2, options={"kernels": Kernels(precision="bf16", fused_wgrad=True)})
 
 
-@pytest.mark.parametrize("pp", [1, 2])
-def test_the_head_adds_to_an_embedding_that_accumulates_into_main_grad(pp):
-    on_ranks(check_fused_accumulation, pp=pp)
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "pp": 2}], ids=str)
+def test_gradients_that_accumulate_in_place_equal_float64(layout):
+    on_ranks(check_accumulation_in_place, **layout)
+
+
+def rows_through_each_mlp(world, batch):
+    [model], seen = build_chunks(world, PLAIN, VOCABULARY), []
+    for layer in initialize(model, 0).decoder.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2].numel()))
+    model(batch)
+    return seen
+
+
+def test_the_last_mlp_works_only_on_rows_that_predict():
+    batch = micro_batches(10)[0]
+    assert on_ranks(rows_through_each_mlp, batch) == [20, 20, 20, 11]
 
 
 def check_fused_norm_names(world):
