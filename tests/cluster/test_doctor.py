@@ -75,9 +75,7 @@ def test_the_wrong_apex_is_spotted_without_importing_it(tmp_path, monkeypatch, f
 
 def test_the_gpu_tests_and_the_step_benchmark_need_no_data_libraries():
     missing = ["hypothesis", "streaming", "tokenizers", "tqdm", "transformers", "xxhash"]
-    benchmark = (
-        "tools/benchmark_step.py configs/tiny.yaml data.path=none data.vocab_size=300 data.seq_len=8 --repeats 1"
-    )
+    benchmark = "tools/benchmark.py step --config tiny data.path=none data.vocab_size=300 data.seq_len=8 --repeats 1"
     code = f"""
 import os, runpy, sys
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -90,4 +88,4 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "tokens/s" in done.stderr
+    assert "tokens/s" in done.stdout

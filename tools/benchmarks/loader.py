@@ -4,8 +4,7 @@ The baseline is streaming's LocalDataset, read at random with no verification. T
 """
 
 import json
-import sys
-import tempfile
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from itertools import batched
@@ -14,15 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from measure import Work, compare, parser, report
 from streaming import LocalDataset, MDSWriter
 
+from benchmarks.bench import Bench
+from benchmarks.measure import Comparison, Figure, Work, compare, time_ratio
 from mdlm_megatron.config.data import DataConfig
 from mdlm_megatron.data.documents import Corpus
 from mdlm_megatron.data.prepare import prepare
 from mdlm_megatron.data.source import TrainingData
 
 GLOBAL_BATCH, SLOTS, MICRO_BATCH = 64, range(16), 4
+_TOKENS, _LENGTH = 64_000_000, 4096  # in each dataset, and in a sample
 
 
 def write_sets(folder: Path, tokens: int, seq_len: int) -> None:
@@ -59,41 +60,30 @@ def load_with_streaming(folder: Path, samples: int) -> None:
         torch.from_numpy(np.stack([dataset[index]["tokens"] for index in ids]).astype(np.int64))
 
 
-def main() -> None:
-    options = parser(__doc__, repeats=3)
-    options.add_argument("--tokens", type=int, default=64_000_000, help="in each dataset")
-    options.add_argument("--seq-len", type=int, default=4096)
-    arguments = options.parse_args()
-    seq_len, cpu = arguments.seq_len, torch.device("cpu")
-    steps = range(1, 1 + max(arguments.tokens // (GLOBAL_BATCH * seq_len), 1))
-    with tempfile.TemporaryDirectory() as name:
-        write_sets(Path(name), arguments.tokens, seq_len)
+def run(bench: Bench) -> Iterator[Comparison]:
+    tokens, folder, cpu = bench.scaled(_TOKENS), bench.folder, torch.device("cpu")
+    steps = range(1, 1 + max(tokens // (GLOBAL_BATCH * _LENGTH), 1))
+    write_sets(folder, tokens, _LENGTH)
 
-        def find(**settings: Any) -> TrainingData:
-            shared = {"seq_len": seq_len, "tokenizer": "bytes", "cache_dir": f"{name}/cache"}
-            return TrainingData.find(DataConfig(**shared | settings))
+    def find(**settings: Any) -> TrainingData:
+        shared: dict[str, Any] = {"seq_len": _LENGTH, "tokenizer": "bytes", "cache_dir": f"{folder}/cache"}
+        return TrainingData.find(DataConfig(**shared | settings))
 
-        mixture = find(mixture={f"{name}/{kind}": 1 for kind in ("prepared", "mds", "pair")})
-        cases = {
-            "prepared": find(path=f"{name}/prepared"),
-            "prepared, at another length": find(path=f"{name}/prepared", seq_len=seq_len + 1),
-            "prepared, from the node's cache": find(path=f"file://{name}/prepared"),
-            "MDS, zstd, from the node's cache": find(path=f"{name}/mds"),
-            "Megatron .bin": find(path=f"{name}/pair"),
-            "a mixture of the three": mixture,
-        }
-        samples = len(steps) * len(SLOTS)
-        works: dict[str, Work] = {"LocalDataset": partial(load_with_streaming, Path(name, "prepared/train"), samples)}
-        works |= {case: partial(load, data, steps) for case, data in cases.items()}
-        results, _ = compare(works, cpu, arguments.repeats)
-        report(f"{samples:,} samples of {seq_len} tokens", results, cpu, arguments.json)
-        for case, result in results.items():
-            print(f"  {case:<34} {samples * seq_len / result.median_s / 1e6:7.1f}M tokens/s", file=sys.stderr)
-        resumes: dict[str, Work] = {f"step {n:,}": partial(load, mixture, range(n, n + 1)) for n in (1, 10**9)}
-        report(
-            "opening the mixture, and its first batch", compare(resumes, cpu, arguments.repeats)[0], cpu, arguments.json
-        )
+    mixture = find(mixture={f"{folder}/{kind}": 1 for kind in ("prepared", "mds", "pair")})
+    cases = {
+        "prepared": find(path=f"{folder}/prepared"),
+        "prepared, at another length": find(path=f"{folder}/prepared", seq_len=_LENGTH + 1),
+        "prepared, from the node's cache": find(path=f"file://{folder}/prepared"),
+        "MDS, zstd, from the node's cache": find(path=f"{folder}/mds"),
+        "Megatron .bin": find(path=f"{folder}/pair"),
+        "a mixture of the three": mixture,
+    }
+    samples = len(steps) * len(SLOTS)
+    works: dict[str, Work] = {"LocalDataset": partial(load_with_streaming, folder / "prepared/train", samples)}
+    results, _ = compare(works | {case: partial(load, data, steps) for case, data in cases.items()}, cpu, bench.repeats)
+    rates = [Figure(f"{case}: tokens/s", samples * _LENGTH / result.median_s) for case, result in results.items()]
+    yield Comparison(f"Loading {samples:,} samples of {_LENGTH:,} tokens", results, rates)
 
-
-if __name__ == "__main__":
-    main()
+    resumes = {f"step {n:,}": partial(load, mixture, range(n, n + 1)) for n in (10**9, 1)}
+    results, _ = compare(resumes, cpu, bench.repeats)
+    yield Comparison("Opening the mixture, and its first batch", results, [time_ratio("time", *results.values())])

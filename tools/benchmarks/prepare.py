@@ -4,16 +4,15 @@ The bare tokenizer is timed on `encode_batch_fast` alone, with the texts in memo
 starting, reading, checking, splitting and writing. Memory is the peak over its processes together.
 """
 
-import argparse
 import json
 import os
 import random
 import resource
 import subprocess
 import sys
-import tempfile
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
 
@@ -21,19 +20,25 @@ import psutil
 import tokenizers
 from stdlib_corpus import documents
 
+from benchmarks.bench import Bench
+from benchmarks.measure import Comparison, Figure, Measurement
+
+_TOKENIZER = "openai-community/gpt2"
+_BYTES = 25_000_000  # of the smaller input
+
 
 @dataclass(frozen=True)
 class Cost:
     wall_s: float
     cpu_s: float
-    peak_mb: float = 0.0
+    peak_mb: float | None = None
 
 
-def write_corpus(path: Path, megabytes: float) -> list[str]:
+def write_corpus(path: Path, least: int) -> list[str]:
     """Documents of 1 to 20 paragraphs, 2.5 kB on average."""
     rng, paragraphs = random.Random(0), [line for text in documents() for line in text.split("\n")]
     texts, size = [], 0
-    while size < megabytes * 1e6:
+    while size < least:
         texts.append("\n".join(rng.choices(paragraphs, k=rng.randint(1, 20))))
         size += len(texts[-1])
     with path.open("w") as file:
@@ -64,36 +69,29 @@ def command(source: Path, out: Path, tokenizer: str) -> Cost:
     return Cost(time.perf_counter() - wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu, peak / 1e6)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="any but bytes")
-    parser.add_argument("--megabytes", type=float, default=25, help="of the smaller input")
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+def run(bench: Bench) -> Iterator[Comparison]:
+    """One round, since it takes minutes."""
     os.environ.pop("TOKENIZERS_PARALLELISM", None)
-    costs = {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for times in (1, 10):
-            texts = write_corpus(folder / "corpus.jsonl", times * arguments.megabytes)
-            if times == 10:  # half before and half after, since a machine's speed drifts
-                before = bare(folder / "1" / "tokenizer" / "tokenizer.json", texts[::2])
-            costs[f"prepare, {times}x"] = command(folder / "corpus.jsonl", folder / f"{times}", arguments.tokenizer)
-        after = bare(folder / "1" / "tokenizer" / "tokenizer.json", texts[1::2])
-        costs["bare, 10x"] = Cost(before.wall_s + after.wall_s, before.cpu_s + after.cpu_s)
-    small, large, alone = costs.values()
-    ratios = {
-        "speed against bare": alone.wall_s / large.wall_s,
-        "the same by CPU time": alone.cpu_s / large.cpu_s,
-        "the same without starting": 0.9 * alone.wall_s / (large.wall_s - small.wall_s),
-        "time at 10x": large.wall_s / small.wall_s,
-        "memory at 10x": large.peak_mb / small.peak_mb,
-    }
-    if arguments.json:
-        print(json.dumps({"costs": {name: asdict(cost) for name, cost in costs.items()}, "ratios": ratios}))
-    else:
-        print(f"{arguments.tokenizer}, 1x = {arguments.megabytes:g} MB, {len(os.sched_getaffinity(0))} cores")
-        for name, cost in costs.items():
-            memory = f"{cost.peak_mb:6.0f} MB" if cost.peak_mb else ""
-            print(f"  {name:<26} {cost.wall_s:7.1f} s {cost.cpu_s:7.1f} CPU s {memory}")
-        print("\n".join(f"  {name:<26} {ratio:7.2f}" for name, ratio in ratios.items()))
+    folder, size = bench.folder, bench.scaled(_BYTES)
+    corpus, stored = folder / "corpus.jsonl", folder / "1" / "tokenizer" / "tokenizer.json"
+    write_corpus(corpus, size)
+    small = command(corpus, folder / "1", _TOKENIZER)
+    texts = write_corpus(corpus, 10 * size)
+    # Half before and half after, since a machine's speed drifts.
+    before, large, after = (
+        bare(stored, texts[::2]),
+        command(corpus, folder / "10", _TOKENIZER),
+        bare(stored, texts[1::2]),
+    )
+    alone = Cost(before.wall_s + after.wall_s, before.cpu_s + after.cpu_s)
+    costs = {"prepare, 1x": small, "prepare, 10x": large, "the bare tokenizer, 10x": alone}
+    figures = [
+        Figure("speed against the bare tokenizer", alone.wall_s / large.wall_s, at_least=0.8),
+        Figure("the same by CPU time", alone.cpu_s / large.cpu_s),
+        Figure("the same without starting", 0.9 * alone.wall_s / (large.wall_s - small.wall_s)),
+        Figure("time at 10x", large.wall_s / small.wall_s),
+        Figure("memory at 10x", (large.peak_mb or 0) / (small.peak_mb or 1)),
+    ]
+    results = {name: Measurement([cost.wall_s], cost.peak_mb) for name, cost in costs.items()}
+    cores = len(os.sched_getaffinity(0))
+    yield Comparison(f"Preparing with {_TOKENIZER}: 1x = {size / 1e6:g} MB, {cores} cores", results, figures)

@@ -3,23 +3,24 @@
 The native checkpoint is a real one, in the boxes of a tensor-parallel run. Everything is deleted afterwards.
 """
 
-import argparse
 import math
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.bench import Bench, write_words
+from benchmarks.measure import Comparison, Figure
 from mdlm_megatron.checkpoint.folder import CheckpointInfo
 from mdlm_megatron.checkpoint.huggingface.names import shapes
-from mdlm_megatron.config.files import load_config
 from mdlm_megatron.config.schema import Config, ParallelConfig
 from mdlm_megatron.data.tokenizer import FOLDER, TokenizerInfo
+from mdlm_megatron.data.tokenizer_setup import store_huggingface_tokenizer
 from mdlm_megatron.parallel.job import Member
 
-TINY = ("model.layers=1", "model.hidden=64", "model.heads=2", "model.kv_heads=2", "model.ffn_hidden=64")
+_SHARD_MB = 1000
 
 
 def write_checkpoint(member: Member, config: Config, owner: Path, folder: Path) -> None:
@@ -35,16 +36,6 @@ def write_checkpoint(member: Member, config: Config, owner: Path, folder: Path) 
         for parameter in model.parameters():
             parameter.uniform_(-0.03, 0.03)
         save_checkpoint(folder, CheckpointInfo(step=1, config=config, data_digest=""), model_weights([model]), owner)
-
-
-def write_tokenizer(size: int, owner: Path) -> None:
-    from tokenizers import Tokenizer, models
-
-    from mdlm_megatron.data.tokenizer_setup import store_huggingface_tokenizer
-
-    file = str(owner / "words.json")
-    Tokenizer(models.WordLevel({str(word): word for word in range(size - 2)}, "0")).save(file)
-    store_huggingface_tokenizer(file, owner)
 
 
 def peak_gb(*arguments: object) -> float:
@@ -67,28 +58,16 @@ def measure(config: Config, owner: Path, shard_mb: int) -> dict[str, float]:
         return peaks | {"import": peak_gb("import", exported, "--out", imported, "--shard-mb", shard_mb)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", nargs="?", default=Path(__file__).parents[1] / "configs" / "1b.yaml")
-    parser.add_argument("--shard-mb", type=int, default=1000)
-    parser.add_argument("--scratch", default=os.curdir, help="needs room for the model twice, in float32")
-    arguments = parser.parse_args()
-    config = load_config(arguments.config)
-    rows = config.data.vocab_size or 258
+def run(bench: Bench) -> Iterator[Comparison]:
+    config, rows, shard_mb = bench.config, bench.vocabulary.size, bench.scaled(_SHARD_MB)
     sizes = [4 * math.prod(shape) / 1e9 for _, shape in shapes(config.model, rows)]
-    stated = max(arguments.shard_mb / 1e3, max(sizes)) + max(sizes)
-    with tempfile.TemporaryDirectory(dir=arguments.scratch) as owner:
-        write_tokenizer(rows, Path(owner))
-        idle = measure(load_config(arguments.config, TINY), Path(owner), arguments.shard_mb)
-        peaks = measure(config, Path(owner), arguments.shard_mb)
-    print(f"{config.model.parameters(rows):,} parameters, {sum(sizes):.2f} GB; the largest tensor {max(sizes):.2f} GB")
-    print(f"one shard plus the largest tensor: {stated:.2f} GB")
-    for name, peak in peaks.items():
-        print(
-            f"{name}: {peak:.2f} GB at most, {peak - idle[name]:.2f} GB above the {idle[name]:.2f} GB of a tiny model"
-        )
-    sys.exit(any(peak - idle[name] > stated for name, peak in peaks.items()))
-
-
-if __name__ == "__main__":
-    main()
+    stated = max(shard_mb / 1e3, max(sizes)) + max(sizes)
+    store_huggingface_tokenizer(write_words(rows, bench.folder), bench.folder)
+    tiny = config.model.replace(layers=1, hidden=64, heads=2, kv_heads=2, ffn_hidden=64)
+    idle, peaks = (measure(each, bench.folder, shard_mb) for each in (config.replace(model=tiny), config))
+    figures = [Figure(f"{name}: peak GB", peak) for name, peak in peaks.items()]
+    figures += [
+        Figure(f"{name}: above a tiny model", peak - idle[name], at_most=stated) for name, peak in peaks.items()
+    ]
+    model = f"{sum(sizes):.2f} GB of weights, the largest tensor {max(sizes):.2f} GB"
+    yield Comparison(f"Conversion: {model}. The target is a shard of {shard_mb} MB plus that tensor", {}, figures)

@@ -1,0 +1,107 @@
+"""Cached decoding and one-pass scoring beside recomputing the whole sequence at each step, on one device.
+
+The baseline is the same model and the same loop with no cache. It is given our head, which computes logits only for
+the rows that a step asks about, so the ratios are those of the cache alone.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from benchmarks.bench import Bench
+from benchmarks.measure import Comparison, Figure, Work, compare, time_ratio
+from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.trajectory import GIVEN, UNFILLED
+from mdlm_megatron.diffusion.visibility import Visibility
+from mdlm_megatron.inference.canvas import Canvas, Trajectory
+from mdlm_megatron.inference.options import Decoding
+from mdlm_megatron.inference.requests import Scored
+from mdlm_megatron.inference.views import AnyOrderView, View
+
+if TYPE_CHECKING:
+    from mdlm_megatron.parallel.pipeline import Pipeline
+
+_BATCH, _GIVEN, _NEW = 8, 128, 256
+
+
+def whole_sequence(tokens: np.ndarray, steps: np.ndarray, asked: np.ndarray, mask_id: int) -> Batch:
+    """One row per position, filled ones first and masks after them, under the any-order rules."""
+    keys, positions = torch.from_numpy(np.where(steps == UNFILLED, steps.max() + 1, steps)).sort(stable=True)
+    ordered, masked, predicts = (torch.from_numpy(x).gather(1, positions) for x in (tokens, steps == UNFILLED, asked))
+    end = torch.where(keys == GIVEN, torch.searchsorted(keys, keys, right=True), torch.searchsorted(keys, keys))
+    return Batch.predicting(
+        predicts,
+        tokens=ordered.masked_fill(masked, mask_id),
+        positions=positions,
+        visibility=Visibility.context_and_self(end * 0, end),
+        targets=ordered.masked_fill(ordered == mask_id, 0),
+        weights=torch.ones(()),
+        trainable=predicts.sum(1),
+    )
+
+
+class RecomputingView:
+    slots = 0
+
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
+
+    def batch(self, asked: np.ndarray) -> Batch:
+        return whole_sequence(self._canvas.tokens, self._canvas.steps, asked, self._canvas.vocabulary.mask_id)
+
+
+def replay(pipeline: "Pipeline", trajectories: list[Trajectory], mask_id: int) -> np.ndarray:
+    tokens, steps = np.array([t.tokens for t in trajectories]), np.array([t.steps for t in trajectories])
+    logprobs = np.zeros(tokens.shape)
+    for step in range(1, steps.max() + 1):
+        [logp] = pipeline.logp(
+            [whole_sequence(tokens, np.where(steps < step, steps, UNFILLED), steps == step, mask_id)]
+        )
+        logprobs[steps == step] = logp.cpu().numpy()
+    return logprobs
+
+
+def run(bench: Bench) -> Iterator[Comparison]:
+    """One round, since the baseline takes minutes on a CPU."""
+    given, new, vocabulary, kernels = bench.scaled(_GIVEN), bench.scaled(_NEW), bench.vocabulary, bench.as_loaded
+    prompts = bench.prompts(_BATCH, given)
+    shape = f"batch {_BATCH}, {given} given and {new} new tokens; {bench.describe(kernels)}"
+    with bench.joined() as world:
+        from mdlm_megatron.inference.decoding import decode
+        from mdlm_megatron.inference.scoring import score_trajectories
+        from mdlm_megatron.parallel.pipeline import Pipeline
+
+        pipeline = Pipeline(world, bench.model(world, kernels))
+
+        def generate(view: Callable[[Canvas], View], decoding: Decoding) -> list[Trajectory]:
+            canvas = Canvas(prompts, decoding, vocabulary)
+            return decode(pipeline, canvas, view(canvas))
+
+        at_random = Decoding(length=new, decoder="any_order", order="random")
+        views: dict[str, Callable[[Canvas], View]] = {"recomputing": RecomputingView, "KV cache": AnyOrderView}
+        for view in views.values():  # a short warm-up
+            generate(view, at_random.replace(tokens_per_step=max(new // 3, 1)))
+        for title, decoding in (
+            ("Random order", at_random),
+            ("Confidence in blocks of 32", at_random.replace(order="confidence", block_size=32)),
+        ):
+            works = {name: partial(generate, view, decoding) for name, view in views.items()}
+            results, found = compare(works, world.device, 1, warm_ups=0)
+            slow, fast = found.values()
+            # Rounding may tip one draw, after which two samples part for good.
+            same = Figure("identical samples", sum(a.tokens == b.tokens for a, b in zip(slow, fast, strict=True)))
+            yield Comparison(f"{title}: {shape}", results, [time_ratio("speed", *results.values()), same])
+
+        items = [Scored(0, np.array(t.tokens), np.array(t.steps), ordered=False) for t in fast]
+        one_pass = partial(score_trajectories, pipeline, items, vocabulary.mask_id, _BATCH)
+        one_pass()
+        scorers: dict[str, Work] = {
+            "replaying the steps": partial(replay, pipeline, fast, vocabulary.mask_id),
+            "one pass": one_pass,
+        }
+        results, found = compare(scorers, world.device, 1, warm_ups=0)
+    gap = Figure("largest gap in a log-probability", float(np.abs(np.subtract(*found.values())).max()))
+    yield Comparison(f"Scoring: {shape}", results, [time_ratio("speed", *results.values()), gap])
