@@ -105,7 +105,7 @@ class TrainConfig(Section):
     backend: Literal["auto", "local", "transformer_engine"] = "auto"
     """Whose layers Megatron builds. `auto`: Transformer Engine's where it is installed, on a GPU, in bf16 or FP8."""
     compile: bool | Literal["auto"] = "auto"
-    """Compiles the head, RoPE, and the layers around their attention or else their SwiGLU. `auto`: on a GPU only."""
+    """Compiles the element-wise work of the head, QK norm, RoPE and SwiGLU. `auto`: on a GPU only."""
     recompute: Literal["none", "attention", "full"] = "none"
     """Activations that the backward pass recomputes."""
     head_chunk: PositiveInt | None = None
