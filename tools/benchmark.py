@@ -48,6 +48,7 @@ def parser() -> argparse.ArgumentParser:
 
 def run_on_rank(member: Member, name: str, device: Device, *arguments: object) -> list[Comparison]:
     found = list(import_module(f"benchmarks.{name}").run(Bench(member, device, *arguments)))  # type: ignore[arg-type]
+    torch._dynamo.reset()  # or the next one would run kernels that were compiled for several shapes
     gc.collect()
     torch.cuda.empty_cache()
     return found

@@ -12,6 +12,7 @@ from mdlm_megatron.diffusion.batch import Batch
 # A graph has one shape, so steps are padded to round numbers of rows and of slots, which the ranges hide.
 ROWS_STEP, _SLOTS_STEP = 8, 512
 _EAGER_PASSES = 2  # the first warms up, and a shape that seldom comes is not worth a capture
+_MODE = "thread_local"  # other threads go on using the GPU: the trainer's feed, its saver, and NCCL's watchdog
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class _Graph:
 
 
 class Replays:
-    """The graphs of one model and one KV cache. They share their working memory, since one runs at a time."""
+    """The graphs of one model and one KV cache."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, ...], int] = {}
-        self.graphs: dict[tuple[int, ...], _Graph] = {}
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
 
     def run(self, layers: Callable[[Batch], Tensor], batch: Batch, slots: int, device: torch.device) -> Tensor:
         """`layers(batch)`, which may read only what `_inputs` lists. The result holds until the next call."""
@@ -35,37 +36,42 @@ class Replays:
         self._seen[shape] = self._seen.get(shape, 0) + 1
         if self._seen[shape] <= _EAGER_PASSES:
             return layers(batch.to(device))
-        if shape not in self.graphs:
-            self.graphs[shape] = self._capture(layers, batch, device)
-        captured = self.graphs[shape]
+        if shape not in self._graphs:
+            self._graphs[shape] = _capture(layers, batch, device)
+        captured = self._graphs[shape]
         for held, new in zip(_inputs(captured.batch), _inputs(batch), strict=True):
             held.copy_(new, non_blocking=True)
         captured.graph.replay()
         return captured.output
 
-    def _capture(self, layers: Callable[[Batch], Tensor], batch: Batch, device: torch.device) -> _Graph:
-        """Not by `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
-        graph, held = torch.cuda.CUDAGraph(), batch.to(device)
-        pool = next(iter(self.graphs.values())).graph.pool() if self.graphs else None
-        with torch.cuda.stream(_capture_stream(device)):
-            # Other threads go on using the GPU: the trainer's feed, its saver, and NCCL's watchdog.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                output = layers(held)
-            finally:
-                graph.capture_end()
-        return _Graph(graph, held, output)
+
+def _capture(layers: Callable[[Batch], Tensor], batch: Batch, device: torch.device) -> _Graph:
+    """Not by `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
+    graph, held, (stream, keeper) = torch.cuda.CUDAGraph(), batch.to(device), _workplace(device)
+    with torch.cuda.stream(stream):
+        graph.capture_begin(keeper.pool(), capture_error_mode=_MODE)
+        try:
+            output = layers(held)
+        finally:
+            graph.capture_end()
+    return _Graph(graph, held, output)
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, and used once before any capture: cuBLAS keeps a workspace for each stream."""
-    stream = torch.cuda.Stream(device)
+def _workplace(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """The stream of all captures, and a graph that keeps their one memory pool alive.
+
+    They can share it since one runs at a time. A pool for each KV cache would stay reserved after the cache had gone.
+    """
+    stream, keeper = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         square = torch.ones(8, 8, device=device)
-        torch.addmm(square[0], square, square @ square)
+        torch.addmm(square[0], square, square @ square)  # cuBLAS makes a workspace for each stream
+        keeper.capture_begin(capture_error_mode=_MODE)
+        square.neg()
+        keeper.capture_end()
     stream.synchronize()
-    return stream
+    return stream, keeper
 
 
 def _inputs(batch: Batch) -> list[Tensor]:

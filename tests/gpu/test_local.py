@@ -75,6 +75,18 @@ def test_steps_that_are_replayed_equal_float64(monkeypatch):
     assert error < 1e-4 and replays > 60 and graphs > 2
 
 
+def memory_after_each_decoding(world):
+    (pipeline, _), reserved = decoding_check.build(world), []
+    for _ in range(12):
+        decoding_check.run(pipeline, decoding_check.PROMPTS, decoding_check.options(order="random"))
+        reserved.append(torch.cuda.memory_reserved())
+    return reserved
+
+
+def test_graphs_leave_no_memory_behind():
+    assert len(set(on_ranks(memory_after_each_decoding, device="cuda")[2:])) == 1
+
+
 def test_products_accumulate_in_float32():
     left, right = (torch.randn(shape, device="cuda").bfloat16() for shape in ((300, 64), (300, 40)))
     total = torch.full((64, 40), 1000.0, device="cuda")

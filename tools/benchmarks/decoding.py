@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.bench import Bench
 from benchmarks.measure import Comparison, Figure, Work, compare, time_ratio
@@ -13,6 +14,8 @@ from mdlm_megatron.inference.views import AnyOrderView
 
 _BATCH, _MOST_NEW = 8, 384
 _GENERATE, _STATIC = "transformers' generate", "the same, compiled, with a static cache"
+# cuDNN's attention makes a plan for each length, and so for each step.
+_NO_PLANNING = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def run(bench: Bench) -> Iterator[Comparison]:
@@ -29,7 +32,8 @@ def run(bench: Bench) -> Iterator[Comparison]:
 
         def theirs(**cache: str) -> int:
             options = {"do_sample": True, "top_k": 0, "max_new_tokens": new, "pad_token_id": 0}
-            return int(baseline.generate(ids, attention_mask=torch.ones_like(ids), **options, **cache).numel())
+            with sdpa_kernel(_NO_PLANNING):
+                return int(baseline.generate(ids, attention_mask=torch.ones_like(ids), **options, **cache).numel())
 
         def ours(k: int) -> int:
             options = Decoding(length=new, decoder="any_order", order="left_to_right", tokens_per_step=k)
