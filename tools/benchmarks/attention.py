@@ -15,6 +15,7 @@ from mdlm_megatron.diffusion.randomness import Draw
 from mdlm_megatron.diffusion.samples import Samples
 from mdlm_megatron.diffusion.visibility import sees
 from mdlm_megatron.model.attention import choose_kernel
+from mdlm_megatron.model.tiled_attention import additive_mask
 
 _LENGTH = 4096
 _TAKE_A_MASK = {
@@ -35,7 +36,8 @@ def _works(bench: Bench, length: int) -> tuple[Callable[[SDPBackend], Tensor], W
 
     @cache
     def mask() -> Tensor:
-        return sees(batch.visibility.as_ranges(1, 2 * length), torch.arange(2 * length, device=device))
+        ranges = batch.visibility.as_ranges(1, 2 * length)
+        return additive_mask(sees(ranges, torch.arange(2 * length, device=device)), dtype)
 
     def backward(out: Tensor) -> Tensor:
         return torch.autograd.grad(out, (query, key, value), grad)[0]
