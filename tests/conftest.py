@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 import random
@@ -28,14 +29,27 @@ SHARED_IMPORTS += ["mdlm_megatron.training.trainer", "mdlm_megatron.inference.ap
 
 WORDS = ["the", "a", "mask", "token", "sees", "every", "other", "rank", "of", "loss", "is", "bound", "naïve"]
 # Workers take whole files in this order, so that none is left with a long one at the end.
-LONGEST = ["test_restarts", "test_jobs", "test_promises", "test_survival", "test_language_model", "test_commands"]
-LONGEST += ["test_hf_export", "test_runs", "test_decoding", "test_remote", "test_trainer", "test_hf_import"]
+LONGEST = [
+    *("restarts", "jobs", "promises", "survival", "commands", "language_model", "doctor", "hf_export", "decoding"),
+    *("runs", "trainer", "examples", "remote", "benchmark", "hf_import", "launch", "head", "speculation", "watching"),
+]
 
 
 def turn(item):
     if item.path.parent.name == "gpu":
         return -1  # a process can't go back to CUDA once its Megatron has been adapted to the CPU
-    return LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST)
+    name = item.path.stem.removeprefix("test_")
+    return LONGEST.index(name) if name in LONGEST else len(LONGEST)
+
+
+def pytest_collectstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Else each full collection walks all that torch and Megatron have imported, for a second."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -23,8 +23,8 @@ import psutil
 _SHARED_MEMORY = Path("/dev/shm")
 # No one else uses this mask, so a new file's mode tells whether the command made it.
 _UMASK, _OUR_MODES = 0o062, (0o004, 0o015)
-# torchrun and torch.compile never remove these, whoever runs them.
-_TORCHS_OWN = ("torchelastic_", "torchinductor_")
+# These are meant to outlive a job: the shard cache, torchrun's logs and torch.compile's cache.
+_LASTING = ("mdlm-cache-", "torchelastic_", "torchinductor_")
 _GRACE_SECONDS = float(os.environ.get("MDLM_GRACE_SECONDS", "10"))
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -115,7 +115,7 @@ def run(command: list[str], scratch: Path) -> tuple[int, list[str]]:
 
     processes = end_processes()
     files = {path for path in paths() - before if path in shared or has_our_mode(path)}
-    files |= {path for path in own["TMPDIR"].iterdir() if not path.name.startswith(_TORCHS_OWN)}
+    files |= {path for path in own["TMPDIR"].iterdir() if not path.name.startswith(_LASTING)}
     tops = sorted(path for path in files if path.parent not in files)
     for path in tops:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -198,6 +198,8 @@ def _receive(connection: Connection, rank: int, process: BaseProcess) -> Any:
 def _serve(connection: Connection, member: Member, device: Device, folder: str, environment: dict[str, str]) -> None:
     global _launcher
     _launcher = connection
+    # Ranks can start no such process, but under any other method a lock (tqdm has one) keeps a name in /dev/shm.
+    multiprocessing.set_start_method("fork", force=True)
     threads_chosen = "OMP_NUM_THREADS" in os.environ
     if device == "cpu":  # a forked rank has the variables that the launcher had at its first job
         os.environ.clear()

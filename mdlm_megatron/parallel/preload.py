@@ -5,7 +5,9 @@ import gc
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from typing import Any
 
 _NOTICES = (
     "Transformer Engine and Apex are not installed",
@@ -27,17 +29,36 @@ logging.getLogger("torch.utils.cpp_extension").addFilter(
 )
 
 
+def _compile_on_first_call(real: Any, function: Any = None, **options: Any) -> Callable[..., Any]:
+    if function is None:
+        return partial(_compile_on_first_call, real, **options)
+    import torch
+
+    compiled = cache(lambda: real(function, **options))
+
+    @wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return (function if torch.compiler.is_compiling() else compiled())(*arguments, **named)
+
+    return call
+
+
 @contextlib.contextmanager
 def _quickly() -> Iterator[None]:
-    """Imports make no garbage worth looking for. Megatron's timers, which we do not use, would import wandb: half a
-    second, and two temporary folders that a killed rank leaves behind."""
     with contextlib.ExitStack() as undo:
-        if gc.isenabled():
+        if gc.isenabled():  # imports make no garbage worth looking for
             gc.disable()
             undo.callback(gc.enable)
+        # Only Megatron's timers want it, and it makes two temporary folders that a killed rank leaves behind.
         if "wandb" not in sys.modules:
             sys.modules["wandb"] = None  # type: ignore[assignment]
             undo.callback(sys.modules.pop, "wandb")
+        import torch
+
+        # Megatron's decorators would import the whole compiler, which a run on a CPU seldom uses.
+        if not torch.cuda.device_count():
+            undo.callback(setattr, torch, "compile", torch.compile)
+            torch.compile = partial(_compile_on_first_call, torch.compile)
         yield
 
 
@@ -46,3 +67,4 @@ with _quickly():
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.models.mimo  # building an optimizer imports it
     import megatron.core.optimizer  # noqa: F401
+    import torch._dynamo  # noqa: F401 (torch's optimizers import it)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -79,8 +80,17 @@ def test_ranks_have_the_launchers_present_variables_and_collect_garbage(monkeypa
     assert on_ranks(surroundings, dp=2)[:2] == ([None, "new"], True)
 
 
-def test_ranks_import_no_library_that_leaves_files_or_semaphores_when_killed():
-    assert not {"sklearn", "transformers", "wandb"} & on_ranks(surroundings, dp=2)[2]
+def test_ranks_import_no_library_that_only_slows_their_start():
+    unused = {"sklearn", "transformers", "wandb"} | (set() if torch.cuda.device_count() else {"torch._inductor.graph"})
+    assert not unused & on_ranks(surroundings, dp=2)[2]
+
+
+def name_of_a_lock(_):
+    return multiprocessing.RLock()._semlock.name
+
+
+def test_a_ranks_locks_have_no_name_that_could_outlive_it():
+    assert on_ranks(name_of_a_lock, dp=2) is None
 
 
 def network_threads(_):

@@ -20,7 +20,7 @@ from tests.training import faults
 from tests.training.faults import train_with
 
 DP2 = ("parallel.dp=2",)
-SPLIT = ("parallel.pp=2", "parallel.dp=2")
+SPLIT = ("parallel.pp=2", "parallel.dp=2", "train.micro_batch=2")
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,8 @@ def test_ten_steps_equal_adamw_in_float64(data, tmp_path):
     overrides = (f"model.init_from={start}", "model.layers=2", "train.steps=10", "optimizer.weight_decay=2")
     run = train(data, tmp_path / "run", *overrides)
     model = load_config(run / "config.yaml").model
-    weights = {name: saved_tensors(start)[name].double().requires_grad_() for name in reference.shapes(model, 258)}
+    saved = saved_tensors(start)
+    weights = {name: saved[name].double().requires_grad_() for name in reference.shapes(model, 258)}
     groups = [
         {"params": [w for w in weights.values() if w.dim() == dim], "weight_decay": 2 * dim - 2} for dim in (1, 2)
     ]

@@ -90,7 +90,8 @@ def test_two_steps_of_three_updates_equal_the_definition(grpo, start, tmp_path):
     policy_settings = [f"sample.{key}={value}" for key, value in policy.items()]
     run = grpo(tmp_path, *loss_settings, *policy_settings, "train.steps=2", "optimizer.weight_decay=0")
     architecture, tokenizer = load_config(run / "config.yaml").model, ByteTokenizer()
-    saved = {name: saved_tensors(start)[name].double() for name in reference.shapes(architecture, 258)}
+    tensors = saved_tensors(start)
+    saved = {name: tensors[name].double() for name in reference.shapes(architecture, 258)}
     weights = {name: tensor.clone().requires_grad_() for name, tensor in saved.items()}
     model, frozen = (Literal(architecture, tokenizer.info.vocabulary, w) for w in (weights, saved))
     options = Decoding(length=6, decoder="any_order", stop=(256,), **policy)

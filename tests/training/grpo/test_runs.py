@@ -20,7 +20,7 @@ LAYOUTS = {
     "tp2": "parallel.tp=2",
     "pp2": "parallel.pp=2",
     "dp2": "parallel.dp=2 eval.samples=3",
-    "all": "parallel.tp=2 parallel.pp=2 parallel.interleave=2 parallel.dp=2 grpo.rollout_batch=3",
+    "all": "parallel.tp=2 parallel.pp=2 parallel.interleave=2 parallel.dp=2 grpo.rollout_batch=3 train.micro_batch=2",
 }
 POLICIES = {
     "warm": "sample.temperature=1 sample.tokens_per_step=2 sample.order=confidence grpo.beta=0.1 grpo.updates=2",
