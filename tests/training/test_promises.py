@@ -7,8 +7,11 @@ import sys
 import pytest
 import torch
 
-from tests.runs import TORCHRUN, assert_same_curves, command, curves, records, rewound, saved_tensors, train
+from tests import runs
+from tests.runs import TORCHRUN, assert_same_curves, curves, records, rewound, saved_tensors
 
+# Ten steps follow the first checkpoint. Seven samples leave the replicas uneven shares to validate.
+SHORT = ("train.steps=15", "checkpoint.every=5", "eval.samples=7")
 TIED = (
     "model.tie_embeddings=true",
     "data.per_document=true",
@@ -33,6 +36,14 @@ LAYOUTS = {
 }
 BF16 = ("train.precision=bf16",)
 MAIN = ["tp2", "pp2", "interleaved", "dp2", "tp2-pp2-dp2"]
+
+
+def command(data, run_dir, *overrides):
+    return runs.command(data, run_dir, *SHORT, *overrides)
+
+
+def train(data, run_dir, *overrides):
+    return runs.train(data, run_dir, *SHORT, *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +71,7 @@ def named(value):
 def test_a_layout_gives_the_curves_of_one_process(finished, layout, settings):
     run = finished(layout, settings)
     assert_same_curves(run, finished("alone", settings))
-    assert [line["step"] for line in records(run)] == list(range(1, 17))
+    assert [line["step"] for line in records(run)] == list(range(1, 16))
     assert records(run)[0]["world_size"] == 2 ** sum(item[9:] in ("tp=2", "pp=2", "dp=2") for item in LAYOUTS[layout])
 
 
@@ -71,9 +82,9 @@ def test_a_layout_gives_the_curves_of_one_process(finished, layout, settings):
 )
 def test_resuming_in_the_same_layout_is_exact(finished, data, tmp_path, layout, settings):
     straight = finished(layout, settings)
-    resumed = train(data, rewound(straight, tmp_path / "run", 4), *LAYOUTS[layout], *settings)
+    resumed = train(data, rewound(straight, tmp_path / "run", 5), *LAYOUTS[layout], *settings)
     assert curves(resumed) == curves(straight)
-    assert records(resumed)[:4] == records(straight)[:4]  # down to their speed, so they were not run again
+    assert records(resumed)[:5] == records(straight)[:5]  # down to their speed, so they were not run again
     torch.testing.assert_close(saved_tensors(resumed), saved_tensors(straight), rtol=0, atol=0)
 
 
@@ -88,8 +99,8 @@ def test_resuming_in_the_same_layout_is_exact(finished, data, tmp_path, layout, 
     ids=named,
 )
 def test_resuming_in_another_layout_continues_the_run(finished, data, tmp_path, before, after, settings):
-    resumed = train(data, rewound(finished(before, settings), tmp_path / "run", 4), *LAYOUTS[after], *settings)
-    assert records(resumed)[:4] == records(finished(before, settings))[:4]
+    resumed = train(data, rewound(finished(before, settings), tmp_path / "run", 5), *LAYOUTS[after], *settings)
+    assert records(resumed)[:5] == records(finished(before, settings))[:5]
     assert_same_curves(resumed, finished("alone", settings))
 
 
@@ -116,8 +127,8 @@ def test_the_two_stream_objectives_keep_both_promises(data, tmp_path, objective)
     alone = train(data, tmp_path / "alone", *settings)
     split = train(data, tmp_path / "split", *settings, *LAYOUTS["interleaved-dp2"], *LAYOUTS["tp2-pp2-dp2"])
     assert_same_curves(split, alone)
-    assert_same_curves(train(data, rewound(split, tmp_path / "moved", 4), *settings), alone)
-    assert curves(train(data, rewound(alone, tmp_path / "resumed", 4), *settings)) == curves(alone)
+    assert_same_curves(train(data, rewound(split, tmp_path / "moved", 5), *settings), alone)
+    assert curves(train(data, rewound(alone, tmp_path / "resumed", 5), *settings)) == curves(alone)
 
 
 def test_under_torchrun_dp_takes_the_ranks_that_are_left(finished, data, tmp_path):
