@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from mdlm_megatron.parallel.gloo import take_turns
 from mdlm_megatron.parallel.launch import SHARED_IMPORTS
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -16,6 +17,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # The tensors are tiny, and more threads only spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+take_turns()  # the workers and their ranks are many more than the cores
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it

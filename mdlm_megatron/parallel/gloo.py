@@ -1,19 +1,28 @@
-"""One network thread for all of a CPU rank's gloo groups.
+"""Keeps gloo's threads from taking the cores of a machine that has more ranks than cores."""
 
-Megatron makes some twenty groups, and torch gives each a thread that wakes every 10 ms. With more ranks than cores,
-that is a third of a job's time.
-"""
-
+import contextlib
+import os
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from torch.distributed import distributed_c10d
+
+def take_turns() -> None:
+    """Threads that this one starts wait for a core when they wake. Else gloo's displace the one that holds the lock
+    they need, and spin."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @cache
 def share_gloo_threads() -> None:
-    """Torch takes no options for a gloo group, so this stands in for the class where torch calls it."""
+    """Megatron makes some twenty groups, and torch gives each a network thread that wakes every 10 ms.
+
+    Torch takes no options for a gloo group, so this stands in for the class where torch calls it.
+    """
+    from torch.distributed import distributed_c10d
+
     real: Any = distributed_c10d.ProcessGroupGloo
     devices: list[Any] = []
 

@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any, NoReturn, Self
 
 from mdlm_megatron.errors import RunError, UserError, may_pass
+from mdlm_megatron.parallel.gloo import share_gloo_threads, take_turns
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
@@ -132,8 +133,6 @@ class Ranks:
 def _prepare(device: Device) -> None:
     importlib.import_module(_PRELOAD)
     if device == "cpu":
-        from mdlm_megatron.parallel.gloo import share_gloo_threads
-
         share_gloo_threads()
 
 
@@ -204,6 +203,8 @@ def _serve(connection: Connection, member: Member, device: Device, folder: str, 
     if device == "cpu":  # a forked rank has the variables that the launcher had at its first job
         os.environ.clear()
         os.environ.update(environment)
+        if member.size > len(os.sched_getaffinity(0)):
+            take_turns()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     threading.Thread(target=_die_with_launcher, args=(folder,), daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
