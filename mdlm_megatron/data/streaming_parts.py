@@ -11,22 +11,28 @@ from importlib import import_module, util
 from types import ModuleType
 
 _HEAVY = ("streaming", "streaming.base")
+_PARTS = ("compression", "format.mds.encodings", "storage.download")
 _lock = threading.Lock()
 
 
-@cache
 def streaming_part(name: str) -> ModuleType:
-    """`streaming.base.<name>`. A later `import streaming` still gives the whole package."""
+    """`streaming.base.<name>`, one of `_PARTS`. A later `import streaming` still gives the whole package."""
     with _lock:
-        if "streaming" in sys.modules:  # then downloaders that the user has registered count
+        if "streaming" in sys.modules:  # then downloaders and encodings that the user has registered count
             return import_module(f"streaming.base.{name}")
-        try:
-            for package in _HEAVY:
-                if not (spec := util.find_spec(package)):
-                    raise ModuleNotFoundError(f"No module named {package!r}", name=package)
-                sys.modules[package] = util.module_from_spec(spec)  # it has its path, and has not been run
-            import_module("streaming.base.format")  # the rest import each other in a circle, which works from here
-            return import_module(f"streaming.base.{name}")
-        finally:
-            for loaded in [loaded for loaded in list(sys.modules) if loaded.partition(".")[0] == "streaming"]:
-                del sys.modules[loaded]
+        return _private_parts()[name]
+
+
+@cache
+def _private_parts() -> dict[str, ModuleType]:
+    """All at once, so that no reader's thread later shows another one the hollow package."""
+    try:
+        for package in _HEAVY:
+            if not (spec := util.find_spec(package)):
+                raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+            sys.modules[package] = util.module_from_spec(spec)  # it has its path, and has not been run
+        import_module("streaming.base.format")  # the rest import each other in a circle, which works from here
+        return {name: import_module(f"streaming.base.{name}") for name in _PARTS}
+    finally:
+        for loaded in [loaded for loaded in list(sys.modules) if loaded.partition(".")[0] == "streaming"]:
+            del sys.modules[loaded]

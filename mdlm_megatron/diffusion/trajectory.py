@@ -3,6 +3,8 @@
 A mask sees the tokens of earlier steps and itself. So does a filled token, and given tokens see each other.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,9 @@ from mdlm_megatron.diffusion.visibility import Visibility
 
 GIVEN = 0
 UNFILLED = -1
+
+# Whether the tokens of one step see each other: not at all, or each sees those to its left.
+Ties = Literal["isolated", "ordered"]
 
 
 def trajectory_batch(

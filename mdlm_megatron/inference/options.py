@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 from mdlm_megatron.config.files import explain
 from mdlm_megatron.config.schema import BlockSize, Config, Count, Order, Section
 from mdlm_megatron.console import say
+from mdlm_megatron.diffusion.trajectory import Ties
 from mdlm_megatron.errors import UserError, one_of
 from mdlm_megatron.vocabulary import Vocabulary
 
@@ -30,7 +31,7 @@ class Decoding(Section):
     temperature: NonNegativeFloat = 1.0
     top_k: PositiveInt | None = None
     top_p: Probability | None = None
-    ties: Literal["isolated", "ordered"] = "isolated"
+    ties: Ties = "isolated"
     stop: tuple[Count, ...] = ()
     defer_stop: bool = False
     seed: Count = 0

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 
@@ -15,11 +15,11 @@ def take_turns() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-@cache
-def share_gloo_threads() -> None:
+@contextlib.contextmanager
+def shared_gloo_threads() -> Iterator[None]:
     """Megatron makes some twenty groups, and torch gives each a network thread that wakes every 10 ms.
 
-    Torch takes no options for a gloo group, so this stands in for the class where torch calls it.
+    Torch takes no options for a gloo group, so this stands in for the class where torch calls it, while ours are made.
     """
     from torch.distributed import distributed_c10d
 
@@ -30,13 +30,20 @@ def share_gloo_threads() -> None:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
 
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
         def __call__(cls, store: Any, rank: int, size: int, timeout: timedelta, **others: Any) -> Any:
             if not devices or any(others.values()):
                 group = real(store, rank, size, timeout=timeout, **others)
-                devices[:] = devices or group.options._devices  # on the interfaces that torch has chosen
+                devices[:] = devices or getattr(group.options, "_devices", [])  # on the interfaces that torch chose
                 return group
             options = real._Options()
             options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
             return real(store, rank, size, options)
 
     vars(distributed_c10d)["ProcessGroupGloo"] = Sharing(real.__name__, (), {})
+    try:
+        yield
+    finally:
+        vars(distributed_c10d)["ProcessGroupGloo"] = real

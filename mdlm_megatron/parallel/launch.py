@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any, NoReturn, Self
 
 from mdlm_megatron.errors import RunError, UserError, may_pass
-from mdlm_megatron.parallel.gloo import share_gloo_threads, take_turns
+from mdlm_megatron.parallel.gloo import take_turns
 from mdlm_megatron.parallel.job import Device, Member, outer_member
 
 _PRELOAD = "mdlm_megatron.parallel.preload"
@@ -50,7 +50,6 @@ class Ranks:
     """Local ranks live until `close`, so they can keep a model between calls. A failure ends all of them."""
 
     def __init__(self, size: int, device: Device, import_main: bool = False) -> None:
-        self._device = device
         self._here = outer_member() or (Member(0, 1, 0, None) if size == 1 else None)
         self._workers: list[tuple[Connection, BaseProcess]] = []
         if self._here:
@@ -83,7 +82,7 @@ class Ranks:
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Calls `work(member, *arguments)` on every rank; returns the result of rank 0, or of this rank."""
         if self._here:
-            _prepare(self._device)
+            importlib.import_module(_PRELOAD)
             try:
                 return work(self._here, *arguments)
             except Exception as error:
@@ -128,12 +127,6 @@ class Ranks:
             if failures := [result for result in results.values() if isinstance(result, _Failure)]:
                 raise min(failures, key=lambda failure: failure.time).error
         return results[0]
-
-
-def _prepare(device: Device) -> None:
-    importlib.import_module(_PRELOAD)
-    if device == "cpu":
-        share_gloo_threads()
 
 
 @contextlib.contextmanager
@@ -209,7 +202,7 @@ def _serve(connection: Connection, member: Member, device: Device, folder: str, 
     threading.Thread(target=_die_with_launcher, args=(folder,), daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
-        _prepare(device)
+        importlib.import_module(_PRELOAD)
         if not threads_chosen:
             import torch
 

@@ -58,7 +58,7 @@ def build_chunks(
 ) -> list[DiffusionLM]:
     """One chunk, or one per virtual stage of an interleaved pipeline. Their weights are not set yet."""
     layout, stage = world.layout, world.groups.pp.rank()
-    interleaved = layout.interleave > 1
+    interleaved, fused = layout.interleave > 1, kernels.compile or kernels.compile_layers
     if kernels.fused_wgrad:
         accumulate_without_apex()
     config = transformer_config(
@@ -71,7 +71,7 @@ def build_chunks(
         deallocate_pipeline_outputs=True,
         bf16=kernels.precision != "fp32",
         transformer_impl=kernels.backend,
-        bias_activation_fusion=kernels.compile,
+        bias_activation_fusion=fused,
         gradient_accumulation_fusion=kernels.fused_wgrad,
         **fp8_settings(kernels),
         **_RECOMPUTE[recompute],
@@ -85,7 +85,7 @@ def build_chunks(
             post_process=stage == layout.pp - 1 and index == layout.interleave - 1,
             vp_stage=index if interleaved else None,
             pg_collection=world.groups,
-            fused=kernels.compile,
+            fused=fused,
             te_mask=kernels.te_mask,
             head_chunk=head_chunk,
         )

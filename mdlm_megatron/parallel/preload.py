@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from typing import Any
 
+_ONLY_IN_OUR_PROCESSES = ("mdlm_megatron.cli", "mdlm_megatron.parallel.forkserver")
 _NOTICES = (
     "Transformer Engine and Apex are not installed",
     "Apex is not installed",
@@ -50,7 +51,8 @@ def _quickly() -> Iterator[None]:
             gc.disable()
             undo.callback(gc.enable)
         # Only Megatron's timers want it, and it makes two temporary folders that a killed rank leaves behind.
-        if "wandb" not in sys.modules:
+        # In a user's own process those timers may be in use.
+        if "wandb" not in sys.modules and any(name in sys.modules for name in _ONLY_IN_OUR_PROCESSES):
             sys.modules["wandb"] = None  # type: ignore[assignment]
             undo.callback(sys.modules.pop, "wandb")
         import torch

@@ -16,6 +16,7 @@ from torch import Tensor
 from mdlm_megatron.config.schema import ParallelConfig
 from mdlm_megatron.errors import UserError
 from mdlm_megatron.parallel.cpu import adapt_megatron_to_cpu, keep_freed_memory
+from mdlm_megatron.parallel.gloo import shared_gloo_threads
 from mdlm_megatron.parallel.job import Device, Member
 
 
@@ -69,7 +70,8 @@ _disconnect = False
 
 @contextlib.contextmanager
 def join(member: Member, layout: ParallelConfig, device_type: Device) -> Iterator[World]:
-    world = _share(layout, device_type) if _joined else _arrange(layout, _connect(member, layout, device_type))
+    with shared_gloo_threads() if device_type == "cpu" else contextlib.nullcontext():
+        world = _share(layout, device_type) if _joined else _arrange(layout, _connect(member, layout, device_type))
     _joined.append(world)
     try:
         yield world

@@ -10,6 +10,8 @@ assert streaming_part("format.mds.encodings").mds_decode("str", b"text") == "tex
 codecs = streaming_part("compression")
 assert codecs.decompress("zstd", codecs.compress("zstd", b"text")) == b"text"
 assert not {"sklearn", "streaming", "torchvision", "transformers"} & set(sys.modules)
+import streaming.base.compression as own
+assert streaming_part("compression") is own
 """
 
 

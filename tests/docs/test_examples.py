@@ -16,9 +16,7 @@ def test_the_readme_goes_from_text_to_an_export(folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != README], ids=lambda page: page.stem)
-def test_a_page_can_be_followed(page, folder, request):
-    if page.stem in ("h100", "performance"):
-        request.applymarker(pytest.mark.xfail(reason="its blocks are not yet marked", strict=True))
+def test_a_page_can_be_followed(page, folder):
     follow(page)
 
 

@@ -101,6 +101,13 @@ def test_all_groups_of_a_rank_share_one_network_thread():
     assert on_ranks(network_threads, tp=2) == 1
 
 
+def test_a_users_process_keeps_torchs_own_class_of_groups():
+    from torch.distributed import ProcessGroupGloo, distributed_c10d
+
+    on_ranks(network_threads)
+    assert distributed_c10d.ProcessGroupGloo is ProcessGroupGloo
+
+
 def test_killing_the_launcher_leaves_no_orphan_and_the_run_resumes(data, tmp_path, tmp_path_factory):
     settings = ("train.steps=40", "parallel.dp=2")
     temporary = tmp_path_factory.mktemp("t")  # short, as it holds a socket
