@@ -14,12 +14,14 @@ from mdlm_megatron.cluster.findings import Finding
 from mdlm_megatron.config.kernels import Kernels, Platform, choose_kernels
 from mdlm_megatron.config.objectives import build_objective
 from mdlm_megatron.config.schema import Config
-from mdlm_megatron.diffusion.batch import Batch
+from mdlm_megatron.diffusion.batch import SPARE_SLOT, Batch
+from mdlm_megatron.diffusion.causal import Causal
 from mdlm_megatron.diffusion.randomness import Draw, generator
 from mdlm_megatron.diffusion.samples import Samples
-from mdlm_megatron.diffusion.visibility import sees
+from mdlm_megatron.diffusion.visibility import Visibility, sees
 from mdlm_megatron.errors import RunError, UserError
 from mdlm_megatron.model.attention import choose_kernel
+from mdlm_megatron.model.cache import KVCache
 from mdlm_megatron.model.fp8 import confirm_fp8_attention
 from mdlm_megatron.model.weights import Piece, initialize, pieces
 from mdlm_megatron.parallel.pipeline import Pipeline, build_chunks
@@ -148,6 +150,21 @@ def agreement(pipeline: Pipeline, cases: list[tuple[Batch, Outcome]]) -> tuple[b
     )
 
 
+def cached_steps(pipeline: Pipeline) -> tuple[bool, str]:
+    """Short passes through a KV cache, enough for a GPU to replay some as a CUDA graph, against passes with none."""
+    length, gaps = 8, [torch.zeros((), device=pipeline.world.device)]
+    cache, slots = KVCache(SPARE_SLOT + 1 + length), SPARE_SLOT + 1 + torch.arange(length).expand(2, -1)
+    visibility = Visibility.of(slots[:, :1], slots, slots, slots + 1)
+    for step in range(6):
+        tokens = torch.from_numpy(generator(step, "probe").integers(VOCABULARY.eos_id, size=(2, length)))
+        plain = Causal().batch(Samples.of(tokens), Draw(0, 1, [0, 1], 2))
+        cached = replace(plain, visibility=visibility, slots=slots, used_slots=cache.slots)
+        found = zip(pipeline.read([pipeline.fit(cached)], None, cache), pipeline.logp([plain]), strict=True)
+        gaps += [(ours.logp - expected).abs().max() for ours, expected in found]
+    error = float(torch.tensor(pipeline.world.gather(float(torch.stack(gaps).max()))).max())
+    return error < 10 * TOLERANCE["fp32"], f"log-probabilities within {error:.1e} of those without a cache"
+
+
 def fp8_kernel() -> tuple[bool, str]:
     confirm_fp8_attention()
     return True, "Transformer Engine chose cuDNN's FP8 kernel"
@@ -173,6 +190,7 @@ def run_checks(world: World, config: Config, platform: Platform) -> Iterator[Fin
         yield finding(f"{name} attention", upgrade, partial(attention_kernel, world, batch))
     float32 = build(world, config, Kernels())
     yield finding("local fp32 is bidirectional", upgrade, partial(bidirectional, float32, plain))
+    yield finding("cached decoding steps", "export MDLM_CUDA_GRAPHS=0", partial(cached_steps, float32))
     # The whole batch comes first: see `prime`.
     cases = [(batch, train_pass(float32, [batch])) for batch in (plain, probe(config, 24))]
 

@@ -21,6 +21,7 @@ from mdlm_megatron.errors import UserError
 from mdlm_megatron.model.attention import AttentionPlan, choose_kernel
 from mdlm_megatron.model.cache import KVCache
 from mdlm_megatron.model.head import Prediction, RowLoss, default_chunk, sharded_head, weighted_cross_entropy
+from mdlm_megatron.model.replay import graphs_allowed
 from mdlm_megatron.model.rotary import Rotation
 from mdlm_megatron.model.softmax import VocabShard
 from mdlm_megatron.model.spec import block_spec, check_config
@@ -174,7 +175,7 @@ class DiffusionLM(LanguageModule):
         """A decoding step that waits for Python rather than the GPU, and has no collective to capture."""
         alone = self.pre_process and self.post_process and self.tp_group.size() == 1
         local = device.type == "cuda" and self.config.transformer_impl == "local"
-        return alone and local and batch.tokens.shape[1] <= TILE and not torch.is_grad_enabled()
+        return alone and local and batch.tokens.shape[1] <= TILE and not torch.is_grad_enabled() and graphs_allowed()
 
     def _may_drop_rows(self, batch: Batch) -> bool:
         """Sequence parallelism and FP8 need a number of rows that they divide."""

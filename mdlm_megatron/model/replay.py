@@ -1,5 +1,6 @@
 """CUDA graphs for decoding steps, whose few rows take a GPU less time than Python needs to launch their kernels."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,6 +14,10 @@ from mdlm_megatron.diffusion.batch import Batch
 ROWS_STEP, _SLOTS_STEP = 8, 512
 _EAGER_PASSES = 2  # the first warms up, and a shape that seldom comes is not worth a capture
 _MODE = "thread_local"  # other threads go on using the GPU: the trainer's feed, its saver, and NCCL's watchdog
+
+
+def graphs_allowed() -> bool:
+    return os.environ.get("MDLM_CUDA_GRAPHS") != "0"
 
 
 @dataclass(frozen=True)

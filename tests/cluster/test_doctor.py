@@ -11,6 +11,7 @@ from mdlm_megatron.cluster import checks
 from mdlm_megatron.cluster.doctor import apex
 from mdlm_megatron.diffusion.visibility import Visibility
 from mdlm_megatron.model import attention, language_model
+from mdlm_megatron.model.cache import KVCache
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,6 +48,17 @@ def test_attention_that_is_silently_causal_fails_with_a_remedy(monkeypatch, caps
     out = capsys.readouterr().out
     assert all(f"FAIL {name}" in out for name in failures)
     assert "remedy: " in out
+
+
+def test_decoding_steps_that_keep_their_first_keys_fail(monkeypatch, capsys):
+    update, first = KVCache.update, {}
+
+    def stale(cache, layer, key, value, **where):
+        return update(cache, layer, first.setdefault(layer, key), value, **where)
+
+    monkeypatch.setattr(KVCache, "update", stale)
+    assert main(["doctor", "run.device=cpu", "parallel.dp=1"]) == 1
+    assert "FAIL cached decoding steps" in capsys.readouterr().out
 
 
 def test_attention_that_ignores_padding_would_fail_even_in_fp8(monkeypatch, capsys):
