@@ -35,7 +35,7 @@ def decode_in_training(
     tempered: bool = False,
 ) -> list[Trajectory]:
     canvas = Canvas(prompts, options, vocabulary)
-    # Decoding's many shapes would make the compiled layers recompile, and stay on slower dynamic shapes.
+    # A few short samples are not worth compiling the kernels again for decoding's shapes.
     with torch.compiler.set_stance("force_eager" if pipeline.kernels.compile else "default"):
         return decode(
             pipeline, canvas, view_of(canvas, causal_context=config.objective.ar_weight > 0), tempered=tempered
